@@ -1,0 +1,3 @@
+from gpucoord.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The config file: where it is, reading it, and editing it without losing comments."""

@@ -1,0 +1,1 @@
+"""The one process that owns the ledger: its cycle and its socket."""

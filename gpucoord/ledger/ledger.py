@@ -1,0 +1,154 @@
+"""Reading and writing the ledger. What is live is mirrored in memory, and changes there only after a commit."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sqlite_utils import Database
+
+from gpucoord.model.errors import GpuError
+from gpucoord.model.lease import Lease, Slot, State
+from gpucoord.model.orders import Change, Order
+from gpucoord.model.reading import GpuReading
+from gpucoord.model.request import Request
+from gpucoord.model.settings import NodeSpec
+
+WHOLE_NODE = ""
+
+
+@dataclass(frozen=True)
+class KnownNode:
+    """What outlives a node's link: how to reach it, and which GPUs it had."""
+
+    spec: NodeSpec
+    boot_id: str | None = None
+    gpus: tuple[GpuReading, ...] = ()
+
+
+class Ledger:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self.id: str = db.table("meta").get("id")["value"]
+        self.newest_id: int = db.execute("SELECT coalesce(max(id), 0) FROM leases").fetchone()[0]
+        self.live = {lease.id: lease for lease in self._leases("ended_at IS NULL ORDER BY id")}
+        self.outbox = {
+            row["id"]: Order(row["node"], row["verb"], row["token"], row["attempt"], json.loads(row["args"]))
+            for row in db.query("SELECT * FROM outbox ORDER BY id")
+        }
+        self.nodes = {
+            row["name"]: KnownNode(
+                NodeSpec(**json.loads(row["spec"])),
+                row["boot_id"],
+                tuple(map(GpuReading.from_json, json.loads(row["gpus"]))),
+            )
+            for row in db.table("nodes").rows
+        }
+        self.drains: dict[str, dict[str, str]] = {}
+        for row in db.table("drains").rows:
+            self.drains.setdefault(row["node"], {})[row["target"]] = row["note"]
+
+    def commit(self, changes: Sequence[Change], now: float) -> None:
+        """Write leases, their events and their orders: all of them or none."""
+        orders = {}
+        with self._transaction():
+            for change in changes:
+                self._write(change.lease)
+                self._log(now, change.event, change.lease.id, change.lease.node, change.lease.reason)
+                for order in change.orders:
+                    orders[self._enqueue(order)] = order
+        self.outbox.update(orders)
+        for change in changes:
+            self.newest_id = max(self.newest_id, change.lease.id)
+            self.live[change.lease.id] = change.lease
+            if change.lease.ended:
+                del self.live[change.lease.id]
+
+    def delivered(self, order_id: int) -> None:
+        del self.outbox[order_id]
+        # Should this fail, the order is repeated after a restart, which is harmless.
+        with contextlib.suppress(GpuError), self._transaction():
+            self._db.execute("DELETE FROM outbox WHERE id = ?", [order_id])
+
+    def remember_node(self, node: KnownNode) -> None:
+        row = {
+            "name": node.spec.name,
+            "spec": json.dumps(asdict(node.spec)),
+            "boot_id": node.boot_id,
+            "gpus": json.dumps([asdict(gpu) for gpu in node.gpus]),
+        }
+        with self._transaction():
+            self._db.table("nodes").upsert(row, pk="name")
+        self.nodes[node.spec.name] = node
+
+    def forget_node(self, name: str) -> None:
+        with self._transaction():
+            self._db.execute("DELETE FROM nodes WHERE name = ?", [name])
+            self._db.execute("DELETE FROM drains WHERE node = ?", [name])
+        self.nodes.pop(name, None)
+        self.drains.pop(name, None)
+
+    def set_drains(self, node: str, drains: dict[str, str], event: str, detail: str, now: float) -> None:
+        with self._transaction():
+            self._db.execute("DELETE FROM drains WHERE node = ?", [node])
+            for target, note in drains.items():
+                self._db.execute("INSERT INTO drains VALUES (?, ?, ?)", [node, target, note])
+            self._log(now, event, None, node, detail)
+        self.drains[node] = drains
+
+    def log_node_event(self, node: str, event: str, detail: str | None, now: float) -> None:
+        with self._transaction():
+            self._log(now, event, None, node, detail)
+
+    def lease(self, lease_id: int) -> Lease | None:
+        return self.live.get(lease_id) or next(self._leases("id = ?", lease_id), None)
+
+    def lease_by_token(self, token: str) -> Lease | None:
+        return next(self._leases("token = ?", token), None)
+
+    def history(self, limit: int) -> list[Lease]:
+        """The leases that ended last, newest first."""
+        return list(self._leases("ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit))
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            self._db.execute("BEGIN IMMEDIATE")
+            try:
+                yield
+                self._db.commit()
+            finally:
+                self._db.rollback()
+        except sqlite3.OperationalError as error:
+            raise GpuError(f"cannot write the ledger: {error}. Nothing was changed; check its disk") from None
+
+    def _write(self, lease: Lease) -> None:
+        row = vars(lease) | {"request": json.dumps(asdict(lease.request)), "state": lease.state.value}
+        del row["gpus"]
+        self._db.table("leases").upsert(row, pk="id")
+        self._db.execute("DELETE FROM lease_gpus WHERE lease_id = ?", [lease.id])
+        for position, slot in enumerate(lease.gpus):
+            values = [lease.id, position, slot.node, slot.index, slot.uuid, lease.holding]
+            self._db.execute("INSERT INTO lease_gpus VALUES (?, ?, ?, ?, ?, ?)", values)
+
+    def _log(self, at: float, kind: str, lease_id: int | None, node: str | None, detail: str | None) -> None:
+        self._db.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", [at, str(kind), lease_id, node, detail])
+
+    def _enqueue(self, order: Order) -> int:
+        values = [order.node, order.verb, order.token, order.attempt, json.dumps(order.args)]
+        return self._db.execute("INSERT INTO outbox VALUES (NULL, ?, ?, ?, ?, ?)", values).lastrowid or 0
+
+    def _leases(self, where: str, *values: object) -> Iterator[Lease]:
+        for row in list(self._db.query(f"SELECT * FROM leases WHERE {where}", values)):
+            slots = self._db.execute(
+                "SELECT node, gpu_index, uuid FROM lease_gpus WHERE lease_id = ? ORDER BY position", [row["id"]]
+            )
+            typed: dict[str, Any] = {
+                "request": Request.from_json(json.loads(row["request"])),
+                "state": State(row["state"]),
+                "overtime": bool(row["overtime"]),
+                "gpus": tuple(Slot(*slot) for slot in slots),
+            }
+            yield Lease(**row | typed)

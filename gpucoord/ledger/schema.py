@@ -1,0 +1,65 @@
+"""The ledger's tables. A released migration is never edited: add another below it."""
+
+from sqlite_utils import Database, Migrations
+
+APPLICATION_ID = 0x67707563  # "gpuc", in the file's header
+
+migrations = Migrations("gpucoord")
+
+
+@migrations()
+def m001_first_tables(db: Database) -> None:
+    for statement in (
+        f"PRAGMA application_id = {APPLICATION_ID}",
+        "CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
+        """CREATE TABLE leases (
+            id INTEGER PRIMARY KEY,
+            token TEXT NOT NULL UNIQUE,
+            user TEXT NOT NULL,
+            request TEXT NOT NULL,
+            state TEXT NOT NULL,
+            attempt INTEGER NOT NULL,
+            submitted_at REAL NOT NULL,
+            started_at REAL,
+            expires_at REAL,
+            kept_until REAL,
+            overtime INTEGER NOT NULL,
+            ended_at REAL,
+            exit_code INTEGER,
+            signal INTEGER,
+            reason TEXT
+        )""",
+        "CREATE INDEX leases_by_end ON leases (ended_at)",
+        """CREATE TABLE lease_gpus (
+            lease_id INTEGER NOT NULL REFERENCES leases (id),
+            position INTEGER NOT NULL,
+            node TEXT NOT NULL,
+            gpu_index INTEGER NOT NULL,
+            uuid TEXT NOT NULL,
+            held INTEGER NOT NULL,
+            PRIMARY KEY (lease_id, position)
+        )""",
+        "CREATE UNIQUE INDEX one_gpu_one_holder ON lease_gpus (uuid) WHERE held",
+        """CREATE TABLE events (
+            id INTEGER PRIMARY KEY,
+            at REAL NOT NULL,
+            kind TEXT NOT NULL,
+            lease_id INTEGER REFERENCES leases (id),
+            node TEXT,
+            detail TEXT
+        )""",
+        "CREATE TRIGGER events_stay BEFORE DELETE ON events BEGIN SELECT RAISE(ABORT, 'append-only'); END",
+        "CREATE TRIGGER events_stand BEFORE UPDATE ON events BEGIN SELECT RAISE(ABORT, 'append-only'); END",
+        """CREATE TABLE outbox (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            node TEXT NOT NULL,
+            verb TEXT NOT NULL,
+            token TEXT NOT NULL,
+            attempt INTEGER NOT NULL,
+            args TEXT NOT NULL
+        )""",
+        "CREATE TABLE nodes (name TEXT PRIMARY KEY, spec TEXT NOT NULL, boot_id TEXT, gpus TEXT NOT NULL)",
+        # `target` is a GPU's UUID, or '' for the whole node.
+        "CREATE TABLE drains (node TEXT NOT NULL, target TEXT NOT NULL, note TEXT NOT NULL, PRIMARY KEY (node, target))",
+    ):
+        db.execute(statement)

@@ -1,0 +1,1 @@
+"""Frozen types, lease states, and the spelling of times and sizes. No I/O."""

@@ -1,0 +1,49 @@
+"""What a probe saw. `None` always means "the driver did not say", never zero."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int | None
+    type: str  # nvidia-smi's letters: C compute, G graphics, M an MPS client; joined by +
+    name: str
+    user: str | None = None
+    memory_mib: int | None = None
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    index: int
+    uuid: str | None = None  # a GPU that fell off the bus cannot tell
+    name: str | None = None
+    bus_id: str | None = None
+    minor: int | None = None
+    memory_total_mib: int | None = None
+    memory_used_mib: int | None = None
+    utilization_pct: int | None = None
+    temperature_c: int | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    fault: str | None = None  # why it is unhealthy
+    blind: str | None = None  # why work on it could go unseen
+    mig_instances: int | None = None  # None unless MIG is on
+    drives_display: bool = False
+    reserve_counts_as_used: bool = False  # an older vGPU: idle, it still shows memory in use
+    processes: tuple[Process, ...] = ()
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return cls(**data | {"processes": tuple(Process(**process) for process in data.get("processes", ()))})
+
+
+@dataclass(frozen=True)
+class Reading:
+    source: str  # "nvml" or "smi"
+    driver: str | None
+    gpus: tuple[GpuReading, ...]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return cls(data["source"], data["driver"], tuple(map(GpuReading.from_json, data["gpus"])))

@@ -1,0 +1,65 @@
+"""What somebody asked for."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Self
+
+from gpucoord.model.errors import BadRequest
+from gpucoord.model.units import LONGEST_S
+
+LONGEST_LABEL = 500
+
+
+class Kind(StrEnum):
+    JOB = "job"  # gpu run
+    SHELL = "shell"  # gpu reserve
+    PROCESS = "process"  # gpu reserve --export, gpucoord.reserve()
+    ADOPTED = "adopted"  # gpu reserve --adopt
+
+    @property
+    def has_session(self) -> bool:
+        """Whether the lease starts something in tmux. The others started nothing, so they signal nothing."""
+        return self in (Kind.JOB, Kind.SHELL)
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: Kind
+    gpus: int = 1
+    gpu_ids: tuple[int, ...] = ()
+    nodes: tuple[str, ...] = ()  # where it may run; empty means anywhere
+    ruled_out: dict[str, str] = field(default_factory=dict)  # why a job cannot use the other nodes
+    prefer: str | None = None  # the node it was typed on
+    staged: tuple[str, ...] = ()  # nodes that may hold its job file
+    time_s: float | None = None
+    strict: bool = False
+    wait_s: float | None = None  # None waits for as long as it takes
+    attended: bool = False  # a client waits in the foreground, and the request goes if that client does
+    holder: str | None = None  # the process that a PROCESS lease ends with
+    name: str | None = None
+    note: str | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.gpus) is not int or self.gpus < 1:
+            raise BadRequest(f"cannot lease {self.gpus!r} GPUs: -g is how many. For GPU number 0, use --gpu-ids 0")
+        if any(type(index) is not int or index < 0 for index in self.gpu_ids):
+            raise BadRequest("GPU ids are the numbers in `gpu status`, as in --gpu-ids 0,3")
+        if len(set(self.gpu_ids)) != len(self.gpu_ids):
+            raise BadRequest("--gpu-ids names a GPU twice: name each once")
+        if self.gpu_ids and len(self.gpu_ids) != self.gpus:
+            raise BadRequest(f"-g says {self.gpus} but --gpu-ids names {len(self.gpu_ids)}: leave out one of them")
+        if self.strict and self.time_s is None:
+            raise BadRequest("--strict needs a limit to enforce: add --time, as in -t 2h")
+        if any(seconds is not None and not 0 <= seconds <= LONGEST_S for seconds in (self.time_s, self.wait_s)):
+            raise BadRequest("a time must be at most 3650d")
+        if (self.kind is Kind.PROCESS) != bool(re.fullmatch(r"[0-9a-f-]+:\d+:\d+", self.holder or "")):
+            raise BadRequest("a lease held by a process, and no other, must name that process")
+        for flag, text in (("--name", self.name), ("--note", self.note)):
+            if text is not None and (not isinstance(text, str) or len(text) > LONGEST_LABEL):
+                raise BadRequest(f"{flag} must be text of at most {LONGEST_LABEL} characters: shorten it")
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        values: dict[str, Any] = {key: tuple(item) if isinstance(item, list) else item for key, item in data.items()}
+        return cls(**values | {"kind": Kind(data["kind"])})

@@ -1,0 +1,24 @@
+"""Small helpers for words that people will read."""
+
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """One line that is safe on a terminal: no escape sequences, direction overrides or stray bytes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def commas(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    from difflib import get_close_matches  # slow to import, and only errors need it
+
+    return next(iter(get_close_matches(word.lower(), list(known), n=1, cutoff=cutoff)), None)

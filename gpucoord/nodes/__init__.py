@@ -1,0 +1,1 @@
+"""Reaching nodes, and the programs that are sent to them."""

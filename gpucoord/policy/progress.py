@@ -1,0 +1,62 @@
+"""What happens next to a lease that holds GPUs: news from its node, then the clock."""
+
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.orders import Change, Outcome, Report
+from gpucoord.model.request import Kind
+from gpucoord.model.snapshot import Snapshot
+from gpucoord.model.units import format_duration
+from gpucoord.policy import steps
+
+
+def advance(lease: Lease, snapshot: Snapshot, now: float) -> Change | None:
+    report = snapshot.reports.get(lease.token)
+    if report and report.attempt == lease.attempt and (change := _follow_report(lease, report)):
+        return change
+    return _follow_clock(lease, snapshot, now) if lease.state is State.RUNNING else None
+
+
+def _follow_report(lease: Lease, report: Report) -> Change | None:
+    is_job = lease.request.kind is Kind.JOB
+    state: State
+    reason: str | None
+    match report.outcome:
+        case Outcome.RUNNING:
+            return Change(lease.confirm_start(), "started") if lease.state is State.STARTING else None
+        case Outcome.UNSTARTED if lease.state is State.STARTING:
+            return Change(lease.requeue(), "requeued")
+        case Outcome.UNSTARTED if lease.state is State.RUNNING:
+            state, reason = State.LOST, "its files on the node are gone"
+        case Outcome.UNSTARTED | Outcome.STOPPED:
+            state, reason = State.RELEASED, lease.reason or "interrupted"
+        case Outcome.TIMED_OUT:
+            state, reason = State.EXPIRED, "stopped at its strict time limit"
+        case Outcome.BROKEN:
+            state, reason = State.FAILED, report.detail
+        case Outcome.LOST:
+            state, reason = State.LOST, report.detail
+        case Outcome.EXITED if is_job:
+            state, reason = State.COMPLETED if report.exit_code == 0 else State.FAILED, report.detail
+        case Outcome.EXITED:
+            state, reason = State.COMPLETED, f"its {lease.request.kind} exited"
+    exit_code, signal = (report.exit_code, report.signal) if is_job else (None, None)
+    return steps.end(lease, state, report.at, reason, exit_code, signal)
+
+
+def _follow_clock(lease: Lease, snapshot: Snapshot, now: float) -> Change | None:
+    request = lease.request
+    empty_since = None if request.kind is Kind.JOB else snapshot.empty_since.get(lease.id)
+    if lease.expires_at is None:
+        limit = snapshot.policy.empty_limit
+        if empty_since is not None and now >= max(empty_since + limit, lease.kept_until or 0):
+            return steps.lapse(lease, now, f"its GPUs were empty for {format_duration(limit)}")
+        return None
+    if now < lease.expires_at:
+        return None
+    if request.strict:
+        # A session's own supervisor enforces this, so that it holds with the coordinator down.
+        return None if request.kind.has_session else steps.lapse(lease, now, "its time was up")
+    if empty_since is not None:
+        node = snapshot.node(lease.node)
+        seen_since_expiry = node is not None and node.age_s is not None and now - node.age_s >= lease.expires_at
+        return steps.lapse(lease, now, "its time was up") if seen_since_expiry else None
+    return None if lease.overtime else steps.enter_overtime(lease)

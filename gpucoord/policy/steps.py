@@ -1,0 +1,91 @@
+"""Each step of a lease, together with the orders it implies for nodes."""
+
+from dataclasses import replace
+from typing import Any
+
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.orders import Change, Order
+from gpucoord.model.request import Kind
+from gpucoord.model.settings import Policy
+from gpucoord.model.snapshot import Node
+from gpucoord.policy.placement import Spot
+
+
+def grant(lease: Lease, spot: Spot, policy: Policy, now: float) -> Change:
+    granted = lease.grant(spot.slots, now)
+    if not lease.request.kind.has_session:
+        return Change(granted, "granted", watch_orders(granted))
+    start = _order(
+        granted,
+        "start",
+        lease=lease.id,
+        shell=lease.request.kind is Kind.SHELL,
+        indexes=None if needs_uuids(spot.node) else [gpu.index for gpu in spot.gpus],
+        uuids=[gpu.uuid for gpu in spot.gpus],
+        **_limits(granted, policy),
+    )
+    return Change(granted, "granted", (start,))
+
+
+def needs_uuids(node: Node) -> bool:
+    """CUDA skips a GPU that it cannot use, so indexes cannot be trusted on a node that has one."""
+    return any(gpu.reading.fault or gpu.reading.mig_instances is not None for gpu in node.gpus)
+
+
+def watch_orders(lease: Lease) -> tuple[Order, ...]:
+    """What makes a gate report on a lease that holds GPUs."""
+    if lease.request.kind is Kind.ADOPTED:
+        return ()
+    return (_order(lease, "watch", holder=lease.request.holder),)
+
+
+def end(
+    lease: Lease, state: State, at: float, reason: str | None, exit_code: int | None = None, signal: int | None = None
+) -> Change:
+    ended = lease.end(state, at, reason, exit_code, signal)
+    return Change(ended, state, tuple(Order(node, "forget", lease.token, 0) for node in lease.request.staged))
+
+
+def lapse(lease: Lease, now: float, reason: str) -> Change:
+    """End a reservation and signal nothing: its shell stays open, without GPUs."""
+    change = end(lease, State.EXPIRED, now, reason)
+    return _preceded_by(change, "lapse") if lease.request.kind.has_session else change
+
+
+def release(lease: Lease, user: str, now: float, force: bool = False) -> Change | None:
+    """`force` does not wait for the node to confirm. The order to stop still stands, for when it returns."""
+    if lease.ended:
+        return None
+    if lease.state is State.QUEUED:
+        return end(lease, State.RELEASED, now, f"withdrawn by {user}")
+    if not lease.request.kind.has_session:
+        return end(lease, State.RELEASED, now, f"released by {user}")
+    if force:
+        return _preceded_by(end(lease, State.LOST, now, f"given up by {user}"), "stop")
+    if lease.state is State.STOPPING:
+        return None
+    return Change(lease.stop(f"released by {user}"), "stopping", (_order(lease, "stop"),))
+
+
+def extend(lease: Lease, seconds: float, policy: Policy, now: float) -> Change:
+    extended = lease.extend(seconds, now)
+    enforced = lease.holding and lease.request.strict and lease.request.kind.has_session
+    return Change(extended, "extended", (_order(lease, "limit", **_limits(extended, policy)),) if enforced else ())
+
+
+def enter_overtime(lease: Lease) -> Change:
+    notice = f"lease {lease.id} is past its time and keeps running. To add an hour: gpu extend {lease.id} 1h"
+    orders = (_order(lease, "warn", text=notice),) if lease.request.kind.has_session else ()
+    return Change(replace(lease, overtime=True), "overtime", orders)
+
+
+def _limits(lease: Lease, policy: Policy) -> dict[str, float | None]:
+    return {"stop_at": lease.expires_at if lease.request.strict else None, "kill_after": policy.kill_after}
+
+
+def _order(lease: Lease, verb: str, /, **args: Any) -> Order:
+    return Order(lease.gpus[0].node, verb, lease.token, lease.attempt, args)
+
+
+def _preceded_by(change: Change, verb: str) -> Change:
+    return replace(change, orders=(_order(change.lease, verb), *change.orders))
