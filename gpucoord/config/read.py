@@ -18,10 +18,6 @@ from gpucoord.model.units import parse_duration, parse_size
 NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
-def config_path() -> Path:
-    return Path(os.environ.get("GPUCOORD_CONFIG") or "~/.config/gpucoord/config.toml").expanduser().absolute()
-
-
 def this_machine() -> NodeSpec:
     """The one node of a config that lists none."""
     name = socket.gethostname().split(".")[0]

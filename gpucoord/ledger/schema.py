@@ -60,6 +60,11 @@ def m001_first_tables(db: Database) -> None:
         )""",
         "CREATE TABLE nodes (name TEXT PRIMARY KEY, spec TEXT NOT NULL, boot_id TEXT, gpus TEXT NOT NULL)",
         # `target` is a GPU's UUID, or '' for the whole node.
-        "CREATE TABLE drains (node TEXT NOT NULL, target TEXT NOT NULL, note TEXT NOT NULL, PRIMARY KEY (node, target))",
+        """CREATE TABLE drains (
+            node TEXT NOT NULL,
+            target TEXT NOT NULL,
+            note TEXT NOT NULL,
+            PRIMARY KEY (node, target)
+        )""",
     ):
         db.execute(statement)

@@ -35,7 +35,7 @@ class GpuReading:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**data | {"processes": tuple(Process(**process) for process in data.get("processes", ()))})
+        return cls(**dict(data, processes=tuple(Process(**process) for process in data.get("processes", ()))))
 
 
 @dataclass(frozen=True)

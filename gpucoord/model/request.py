@@ -62,4 +62,5 @@ class Request:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         values: dict[str, Any] = {key: tuple(item) if isinstance(item, list) else item for key, item in data.items()}
-        return cls(**values | {"kind": Kind(data["kind"])})
+        values["kind"] = Kind(data["kind"])
+        return cls(**values)

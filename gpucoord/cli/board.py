@@ -1,0 +1,106 @@
+"""The picture that `gpu status` draws."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from gpucoord.cli import describe
+from gpucoord.cli.terminal import Cell, clip, paint, table, wrap
+from gpucoord.model.text import commas, count
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpucoord.cli.describe import Json
+
+STYLES = {
+    "free": "green",
+    "leased": "cyan",
+    "unleased": "yellow",
+    "unhealthy": "red",
+    "drained": "dim",
+    "unknown": "dim",
+}
+HOT_C = 85
+LONGEST_QUEUE = 20
+
+
+def draw(status: Json) -> list[str]:
+    leases = {lease["id"]: lease for lease in status["leases"]}
+    gpus = [gpu for node in status["nodes"] for gpu in node["gpus"]]
+    # One table for all nodes, so that columns line up down the screen.
+    rows = iter(table([row for node in status["nodes"] for row in _rows(node, leases)], ">.>>>>", "  "))
+    lines = []
+    for node in status["nodes"]:
+        lines += [*_heading(node), *(next(rows) for _ in node["gpus"])]
+    shown = {lease_id for gpu in gpus for lease_id in gpu["leases"]}
+    for lease in leases.values():
+        if lease["gpus"] and lease["id"] not in shown:
+            lines += wrap(f"{describe.place(lease['gpus'])} (not seen)  {_holder(lease)}", "", "yellow")
+    lines += _queue([lease for lease in leases.values() if lease["state"] == "queued"])
+    free = sum(gpu["state"] == "free" for gpu in gpus)
+    return [*lines, "", f"{free} of {count(len(gpus), 'GPU')} free"]
+
+
+def _heading(node: Json) -> list[str]:
+    models = commas(f"{number} × {model}" for model, number in Counter(map(_model, node["gpus"])).items())
+    state = (
+        "" if node["state"] == "up" else "  " + paint(node["state"], "yellow" if node["state"] == "drained" else "red")
+    )
+    heading = f"{paint(node['name'], 'bold')}{'  ' * bool(models)}{paint(models, 'dim')}{state}"
+    return [heading, *(wrap(node["detail"], "  ", "yellow") if node["detail"] else [])]
+
+
+def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
+    is_mixed = len(set(map(_model, node["gpus"]))) > 1
+    rows: list[list[Cell]] = []
+    for gpu in node["gpus"]:
+        used, total, heat = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu["temperature_c"]
+        about = [_holder(leases[lease_id]) for lease_id in gpu["leases"]] + [gpu["detail"]] * bool(gpu["detail"])
+        quiet = "dim" if gpu["state"] == "free" else ""
+        rows.append(
+            [
+                str(gpu["index"]),
+                (gpu["state"], STYLES.get(gpu["state"], "")),
+                (_figure(gpu["utilization_pct"], "%"), quiet),
+                ("-" if used is None or total is None else f"{used / 1024:.1f}/{total / 1024:.0f}G", quiet),
+                (_figure(heat, "°C"), "red" if (heat or 0) >= HOT_C else "dim"),
+                (_figure(gpu["power_w"], "W"), "dim"),
+                "  ".join([f"[{_model(gpu)}]"] * is_mixed + about),
+            ]
+        )
+    return rows
+
+
+def _holder(lease: Json) -> str:
+    held = commas(filter(None, [describe.rough(describe.held_s(lease) or 0), describe.time_left(lease)]))
+    name = clip(lease["name"], 16) if lease["name"] else None
+    state = None if lease["state"] == "running" else lease["state"]
+    return " ".join(filter(None, [f"#{lease['id']}", lease["user"], name, f"({state or held})", lease["note"]]))
+
+
+def _queue(waiting: list[Json]) -> list[str]:
+    if not waiting:
+        return []
+    shown = waiting[:LONGEST_QUEUE]
+    rows: list[list[Cell]] = [
+        [
+            f"#{lease['id']}",
+            lease["user"],
+            count(lease["gpu_count"], "GPU"),
+            clip(lease["name"] or lease["kind"], 24),
+            f"for {describe.rough(describe.seconds_since(lease['submitted_at']))}",
+            lease["note"] or "",
+        ]
+        for lease in shown
+    ]
+    first, *others = table(rows, indent="  ")
+    lines = ["", paint("Waiting", "bold"), first, *wrap(shown[0]["reason"] or "", "    ", "dim"), *others]
+    return lines + [f"  and {len(waiting) - len(shown)} more"] * (len(waiting) > len(shown))
+
+
+def _model(gpu: Json) -> str:
+    return str(gpu["name"] or "unknown model").removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
+def _figure(value: float | None, unit: str) -> str:
+    return "-" if value is None else f"{value:.0f}{unit}"

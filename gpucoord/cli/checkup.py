@@ -1,0 +1,102 @@
+"""The checks behind `gpu doctor`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpucoord import __version__
+from gpucoord.client.access import NodeAccess
+from gpucoord.client.connection import Connection
+from gpucoord.config.paths import log_path
+from gpucoord.config.read import this_machine
+from gpucoord.model.errors import GpuError
+from gpucoord.model.settings import Settings
+from gpucoord.model.text import commas, count
+from gpucoord.nodes.survey import survey
+
+RESTART = "gpu serve --stop && gpu serve -d"
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str  # "ok", "warning" or "problem"
+    subject: str
+    text: str
+    fix: str | None = None
+
+
+def check_config(path: Path, settings: Settings) -> Iterator[Finding]:
+    yield Finding("ok", "config", str(path) if path.exists() else f"there is no {path}, so the defaults apply")
+    if settings.unused:
+        yield Finding("warning", "config", f"no effect in this version: {commas(settings.unused)}", "none is needed")
+
+
+def check_without_coordinator(settings: Settings) -> Iterator[Finding]:
+    if settings.nodes:
+        yield Finding("problem", "coordinator", "not running", f"gpu serve -d (its log is {log_path()})")
+    else:
+        yield Finding("ok", "coordinator", "not running; the next command starts it")
+    for found in survey(settings.nodes or (this_machine(),), settings.coordinator, ""):
+        if found.reading:
+            yield Finding("ok", found.spec.name, f"{count(len(found.reading.gpus), 'GPU')}, by {found.reading.source}")
+            yield from _check_facts(found.spec.name, found.facts)
+        else:
+            yield Finding("problem", found.spec.name, str(found.problem), _how_to_look(found.spec.ssh))
+
+
+def check_running(connection: Connection) -> Iterator[Finding]:
+    status, routes = connection.call("status"), connection.call("routes")
+    about = status["coordinator"]
+    yield Finding("ok", "coordinator", f"{about['address']}, pid {about['pid']}, ledger {about['ledger']}")
+    if about["version"] != __version__:
+        yield Finding("warning", "coordinator", f"it is version {about['version']}, and this is {__version__}", RESTART)
+    for problem in about["problems"]:
+        yield Finding("problem", "coordinator", problem, "put that right; it notices by itself")
+    for node in status["nodes"]:
+        yield from _check_node(node, routes[node["name"]], about["address"])
+    silent = {node["name"] for node in status["nodes"] if node["state"] not in ("up", "drained")}
+    for lease in status["leases"]:
+        if lease["gpus"] and lease["gpus"][0]["node"] in silent:
+            fix = f"if that node is gone for good: gpu release --force {lease['id']}"
+            yield Finding("warning", f"lease {lease['id']}", "kept, though its node does not answer", fix)
+
+
+def _check_node(node: dict[str, Any], route: dict[str, Any], coordinator: str) -> Iterator[Finding]:
+    name = node["name"]
+    if node["state"] not in ("up", "drained"):
+        yield Finding("problem", name, f"{node['state']}: {node['detail']}", _how_to_look(route["ssh"]))
+        return
+    if node["state"] == "drained":
+        yield Finding("warning", name, f"drained {node['detail']}", f"gpu node resume {name}")
+    else:
+        yield Finding("ok", name, f"{count(len(node['gpus']), 'GPU')}, by {node['source']}")
+    if (node["detail"] or "").startswith("slow"):
+        yield Finding("warning", name, node["detail"], "turn on persistence mode there: sudo nvidia-smi -pm 1")
+    yield from _check_facts(name, route)
+    for gpu in node["gpus"]:
+        subject = f"{name}:{gpu['index']}"
+        if gpu["state"] in ("unhealthy", "unknown"):
+            yield Finding(
+                "problem", subject, str(gpu["detail"]), "it takes work again once nvidia-smi reads it as well"
+            )
+        elif gpu["state"] == "unleased" and not gpu["processes"]:
+            fix = "find its user with `sudo fuser -v /dev/nvidia*`, or raise `ignore_memory` under [policy]"
+            yield Finding("warning", subject, gpu["detail"], fix)
+    try:
+        NodeAccess(route, coordinator).ask("discard", token="0" * 32)  # the least that proves a login
+    except GpuError as error:
+        yield Finding("problem", name, f"jobs cannot be handed to it from here: {error}", _how_to_look(route["ssh"]))
+
+
+def _check_facts(name: str, facts: dict[str, Any]) -> Iterator[Finding]:
+    if not facts["tmux"]:
+        yield Finding("problem", name, "tmux is not installed", "sudo apt install tmux")
+    if facts["ends_at_logout"]:
+        yield Finding("problem", name, "logind kills jobs at logout (KillUserProcesses)", "loginctl enable-linger")
+
+
+def _how_to_look(ssh: str) -> str:
+    if ssh == "local":
+        return "make `nvidia-smi` work here, or name other machines with `gpu init HOST...`"
+    return f"make `ssh -o BatchMode=yes {ssh} nvidia-smi` work; it is retried by itself"

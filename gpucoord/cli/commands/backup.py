@@ -1,0 +1,29 @@
+"""Copy the live ledger to a file, on the coordinator's machine.
+
+To restore it: stop the coordinator, delete the ledger with its -wal and -shm
+files, put the copy in its place, and start the coordinator.
+
+Examples:
+  gpu backup ledger-$(date +%F).db
+"""
+
+import argparse
+import os
+
+from gpucoord.cli.terminal import say
+from gpucoord.client.connection import connect
+from gpucoord.model.errors import GpuError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="where to write the copy")
+    parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
+
+
+def run(args: argparse.Namespace) -> None:
+    path = os.path.abspath(args.file)
+    with connect() as connection:
+        if connection.greeting.get("relayed"):
+            raise GpuError(f"the ledger is with {connection.greeting['address']}: run this command there")
+        connection.call("backup", None, path=path, overwrite=args.force)
+    say(f"wrote {path}")

@@ -1,0 +1,77 @@
+"""Find what is wrong, and say how to fix it. Exits with 1 if anything is.
+
+Examples:
+  gpu doctor
+  gpu doctor --config new.toml --json
+"""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gpucoord.cli import checkup
+from gpucoord.cli.checkup import Finding
+from gpucoord.cli.terminal import paint, print_json, wrap
+from gpucoord.client.connection import Connection, NobodyListens
+from gpucoord.config.paths import config_path
+from gpucoord.config.read import load
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.settings import Settings
+
+STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
+MARGIN = 9
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", type=Path, help="only read this file; connect to nothing")
+    parser.add_argument("--json", action="store_true", help="print JSON; with --config, the settings as understood")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.config:
+        if not args.config.exists():
+            raise BadRequest(f"there is no file {args.config}: check the path")
+        settings = load(args.config)
+        if args.json:
+            print_json(_as_understood(settings))
+            return 0
+        findings = list(checkup.check_config(args.config, settings))
+    else:
+        findings = _examine()
+    if args.json:
+        print_json([asdict(finding) for finding in findings])
+    else:
+        for finding in findings:
+            _print(finding)
+    problems = {finding.subject for finding in findings if finding.level == "problem"}
+    return BadRequest.exit_code if "config" in problems else int(bool(problems))
+
+
+def _examine() -> list[Finding]:
+    settings = None
+    try:
+        settings = load(config_path())
+        findings = list(checkup.check_config(config_path(), settings))
+    except BadRequest as error:
+        findings = [Finding("problem", "config", str(error), "edit that file; the edit applies at once")]
+    try:
+        with Connection() as connection:
+            findings += checkup.check_running(connection)
+    except NobodyListens:
+        findings += checkup.check_without_coordinator(settings) if settings else []
+    except GpuError as error:
+        findings.append(Finding("problem", "coordinator", str(error), "see to that process, then `gpu serve -d`"))
+    return findings
+
+
+def _as_understood(settings: Settings) -> dict[str, Any]:
+    """Times are in seconds, and sizes in MiB."""
+    nodes = {spec.name: {key: value for key, value in vars(spec).items() if key != "name"} for spec in settings.nodes}
+    return asdict(settings) | {"nodes": nodes}
+
+
+def _print(finding: Finding) -> None:
+    lines = wrap(f"{finding.subject}: {finding.text}", " " * MARGIN)
+    lines += wrap(f"fix: {finding.fix}", " " * MARGIN, "dim") if finding.fix else []
+    print(paint(finding.level.ljust(MARGIN), STYLES[finding.level]) + "\n".join(lines)[MARGIN:])

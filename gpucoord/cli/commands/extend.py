@@ -1,0 +1,42 @@
+"""Move a lease's end later.
+
+With no id: the lease that this shell is in, or your only one. A lease that is
+past its time gets TIME from now. A reservation with no end is kept for at
+least TIME more, even if its GPUs stay empty.
+
+Examples:
+  gpu extend 2h
+  gpu extend 12 1d
+"""
+
+import argparse
+
+from gpucoord.cli import describe
+from gpucoord.cli.choosing import implied_lease, lease_id
+from gpucoord.cli.terminal import say
+from gpucoord.client.connection import connect
+from gpucoord.model.errors import GpuError
+from gpucoord.model.units import format_duration, parse_duration
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", nargs="?", type=lease_id, help="the lease")
+    parser.add_argument("time", metavar="TIME", help="how much longer")
+
+
+def run(args: argparse.Namespace) -> None:
+    seconds = parse_duration(args.time.removeprefix("+"))
+    with connect() as connection:
+        chosen = args.id or implied_lease(connection, f"gpu extend {{}} {format_duration(seconds)}")
+        answer = connection.call("extend", lease=chosen, seconds=seconds)
+    lease = answer["lease"]
+    if lease["expires_at"]:
+        print(f"lease {chosen} now ends {describe.local_time(lease['expires_at'])} ({describe.time_left(lease)})")
+    elif lease["time_s"]:
+        print(f"lease {chosen} will have {format_duration(lease['time_s'])} once it starts")
+    elif lease["kind"] == "job":
+        say(f"lease {chosen} has no time limit, so there is nothing to extend")
+    else:
+        print(f"lease {chosen} has no end, and is kept for at least {format_duration(seconds)} even if empty")
+    if lease["strict"] and not answer["delivered"]:
+        raise GpuError("its node has not heard yet, and enforces the old limit until it does: see `gpu status`")

@@ -1,0 +1,82 @@
+"""Add, remove, drain or resume a node.
+
+`add` and `remove` edit the config, and keep its comments. `drain` stops new
+grants on a node, or on one GPU, and lets running work finish.
+
+Examples:
+  gpu node add node03
+  gpu node drain node02:3 --note "fan rattles"
+  gpu node resume node02
+  gpu node remove node03
+"""
+
+import argparse
+from typing import Any
+
+from gpucoord.cli.terminal import say
+from gpucoord.client.connection import connect
+from gpucoord.config.edit import remove_node
+from gpucoord.config.read import load, this_machine
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.text import commas, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", choices=("add", "remove", "drain", "resume"), help="what to do")
+    parser.add_argument("nodes", metavar="NODE", nargs="+", help="a host to add; a node; or NODE:INDEX for one GPU")
+    parser.add_argument("--note", metavar="TEXT", help="with drain: why")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.note and args.action != "drain":
+        raise BadRequest("--note goes with `gpu node drain`: leave it out")
+    if args.action == "add":
+        _add(args.nodes)
+        return
+    for node in args.nodes:
+        if args.action == "remove":
+            _remove(node)
+        else:
+            _drain_or_resume(args.action, node, args.note)
+
+
+def _add(hosts: list[str]) -> None:
+    from gpucoord.cli import onboarding  # loads asyncssh
+
+    specs = list(map(onboarding.read_host, hosts))
+    connection = onboarding.running_coordinator()
+    if connection and not load(onboarding.config_in_force(connection)).nodes and this_machine() not in specs:
+        # It was the node only because none was listed, and adding another must not drop it.
+        specs = [this_machine()] * any(node["gpus"] for node in connection.call("status")["nodes"]) + specs
+    onboarding.enrol(specs, connection)
+    if not connection:
+        say("the coordinator is not running: start it with `gpu serve -d`")
+
+
+def _remove(name: str) -> None:
+    from gpucoord.cli import onboarding
+
+    connection = onboarding.running_coordinator()
+    path = onboarding.config_in_force(connection)
+    names = [spec.name for spec in load(path).nodes]
+    if name not in names:
+        raise BadRequest(f"there is no node {name!r} in {path}, which lists {commas(names) or 'none'}")
+    leases = connection.call("status")["leases"] if connection else []
+    if held := [lease["id"] for lease in leases if any(gpu["node"] == name for gpu in lease["gpus"])]:
+        raise GpuError(f"{name} still has lease {commas(held)}: `gpu node drain {name}` and wait, or release first")
+    remove_node(path, name)
+    say(f"removed {name} from {path}")
+
+
+def _drain_or_resume(action: str, target: str, note: str | None) -> None:
+    node, colon, index = target.partition(":")
+    if colon and not (index.isascii() and index.isdigit()):
+        raise BadRequest(f"{target!r} is not a GPU: write it like {node}:0")
+    where: dict[str, Any] = {"node": node, "index": int(index) if colon else None}
+    with connect() as connection:
+        if action == "drain":
+            connection.call("drain", note=note and printable(note), **where)
+            say(f"{target} takes no new work; what runs there goes on")
+        else:
+            connection.call("resume", **where)
+            say(f"{target} takes work again")

@@ -1,0 +1,117 @@
+"""Lease GPUs and open a tmux shell on them.
+
+The lease lasts until you release it or leave its shell. Detach (Ctrl-B, D) to
+keep it. Once --time has passed, it ends as soon as its GPUs are empty; with no
+--time, when they have been empty for 4 hours. The shell then stays open and
+sees no GPU.
+
+Examples:
+  gpu reserve -g 2 -t 2h
+  eval "$(gpu reserve --export)"
+  gpu reserve --adopt --note "started before gpucoord"
+"""
+
+import argparse
+import os
+import shlex
+from dataclasses import replace
+
+from gpucoord.cli import flags, requesting, session
+from gpucoord.cli.interrupts import raise_on_interrupt, withdrawn_if_interrupted
+from gpucoord.cli.terminal import say
+from gpucoord.client.connection import Connection, connect
+from gpucoord.client.job import Job
+from gpucoord.client.reservation import variables_of
+from gpucoord.client.submission import Submission
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.request import Kind, Request
+from gpucoord.model.text import commas
+from gpucoord.nodes.payload import procs
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "gpu reserve [OPTIONS]"
+    parser.add_argument("-d", "--detach", action="store_true", help="print the lease's id and return")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--export", action="store_true", help="no tmux: print lines for `eval`; ends with this shell")
+    how.add_argument("--adopt", action="store_true", help="lease the GPUs that my processes already use")
+    flags.add_request_flags(parser)
+    flags.add_environment_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    _refuse_contradictions(args)
+    job = None
+    if args.adopt:
+        request = flags.read_request(args, Kind.ADOPTED, wait_s=0)
+    elif args.export:
+        request = flags.read_request(args, Kind.PROCESS, attended=True, holder=procs.identify(_calling_shell()))
+    else:
+        request = flags.read_request(args, Kind.SHELL, attended=not args.detach)
+        job = Job(None, args.chdir, flags.read_environment(args))
+    raise_on_interrupt()
+    with connect() as connection:
+        if args.adopt:
+            return max(_adopt(part, args) for part in _adoptable(connection, request))
+        submission = Submission(connection, request, job, args.dry_run)
+        if args.dry_run:
+            return requesting.report_dry_run(submission, args.json)
+        if args.detach:
+            return requesting.submit_and_leave(submission, args.json)
+        tracker = submission.submit(say)
+        with withdrawn_if_interrupted(tracker):
+            tracker.wait_for_start()
+        requesting.announce(tracker, submission)
+        if args.export:
+            print("\n".join(f"export {name}={shlex.quote(value)};" for name, value in variables_of(tracker).items()))
+            if os.isatty(1):
+                say('these lines do nothing until this shell runs them: paste them, or use eval "$(gpu reserve ...)"')
+        elif os.isatty(0) and os.isatty(1):
+            return session.enter(tracker)
+        else:
+            say(f"there is no terminal here; `gpu attach {tracker.id}` enters its shell")
+            print(tracker.id)
+        return 0
+
+
+def _refuse_contradictions(args: argparse.Namespace) -> None:
+    if (args.export or args.adopt) and (args.chdir or args.env):
+        raise BadRequest("--export and --adopt start nothing: leave out --chdir and --env")
+    if args.export and args.detach:
+        raise BadRequest("--export must wait for its GPUs, to print them: leave out -d, or add --no-wait")
+    if args.adopt and args.gpus is not None:
+        raise BadRequest("--adopt takes the GPUs that are in use: leave out -g, or choose among them with --gpu-ids")
+    if args.json and not (args.detach or args.dry_run or args.adopt):
+        raise BadRequest("--json goes with -d, --adopt or --dry-run")
+
+
+def _adoptable(connection: Connection, request: Request) -> list[Request]:
+    """One request for each node where I have work with no lease."""
+    found = connection.call("adoptable", nodes=request.nodes)
+    if request.gpu_ids:
+        found = {node: request.gpu_ids for node, indexes in found.items() if set(request.gpu_ids) <= set(indexes)}
+    if not found:
+        which = f"GPU {commas(request.gpu_ids)}" if request.gpu_ids else "any GPU"
+        raise GpuError(f"nothing to adopt: `gpu status` does not show {which} as unleased with only your processes")
+    return [replace(request, nodes=(node,), gpus=len(ids), gpu_ids=tuple(ids)) for node, ids in found.items()]
+
+
+def _adopt(request: Request, args: argparse.Namespace) -> int:
+    with Connection() as connection:
+        submission = Submission(connection, request)
+        return (requesting.report_dry_run if args.dry_run else requesting.submit_and_leave)(submission, args.json)
+
+
+def _calling_shell() -> int:
+    """The shell that will `eval` our output. Subshells and wrappers between us write to the same pipe."""
+
+    def output_of(pid: int) -> str:
+        try:
+            return os.readlink(f"/proc/{pid}/fd/1")
+        except OSError:
+            return ""
+
+    ours, pid = output_of(os.getpid()), os.getppid()
+    while ours.startswith("pipe:") and output_of(pid) == ours and procs.Stat(pid).parent > 1:
+        pid = procs.Stat(pid).parent
+    return pid

@@ -1,0 +1,30 @@
+"""Show every GPU, who holds it and for how long, and the queue if there is one.
+
+A GPU is `free` only when a fresh reading shows nothing on it. Work that was
+started by hand shows as `unleased`, and is never granted over.
+
+Examples:
+  gpu
+  gpu status --json
+"""
+
+import argparse
+
+from gpucoord.cli import board
+from gpucoord.cli.terminal import print_json, say
+from gpucoord.client.connection import connect
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    with connect() as connection:
+        status = connection.call("status")
+    if args.json:
+        print_json(status)
+    else:
+        print("\n".join(board.draw(status)), flush=True)
+    for problem in status["coordinator"]["problems"]:
+        say(problem)

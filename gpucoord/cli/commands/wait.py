@@ -1,0 +1,36 @@
+"""Wait for leases to end, and exit with the first code that is not 0.
+
+A job's code is its own, or 128 + the signal that killed it. Interrupting this
+command leaves the leases alone.
+
+Examples:
+  gpu wait 12
+  id=$(gpu run -d -- python train.py) && gpu wait "$id"
+"""
+
+import argparse
+import contextlib
+
+from gpucoord.cli import describe
+from gpucoord.cli.choosing import lease_id
+from gpucoord.cli.requesting import exit_code_of
+from gpucoord.cli.terminal import print_json, say
+from gpucoord.client.connection import connect
+from gpucoord.client.tracker import Tracker
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ids", metavar="ID", nargs="+", type=lease_id, help="the leases")
+    parser.add_argument("--json", action="store_true", help="then print them, as a JSON list")
+
+
+def run(args: argparse.Namespace) -> int:
+    with connect() as connection:
+        trackers = [Tracker.find(connection, each, say) for each in args.ids]
+    for tracker in trackers:
+        with contextlib.closing(tracker):
+            tracker.wait_for_end()
+        say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
+    if args.json:
+        print_json([tracker.lease for tracker in trackers])
+    return next(filter(None, (exit_code_of(tracker.lease) for tracker in trackers)), 0)

@@ -1,0 +1,55 @@
+"""Leases in words, from their JSON."""
+
+from __future__ import annotations
+
+import time
+from datetime import datetime
+
+from gpucoord.model.units import format_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Json = dict[str, Any]
+
+STATE_STYLES = {"completed": "green", "failed": "red", "lost": "red", "expired": "yellow", "queued": "yellow"}
+
+
+def seconds_since(moment: str) -> float:
+    return time.time() - datetime.fromisoformat(moment).timestamp()
+
+
+def local_time(moment: str, pattern: str = "%a %b %d %H:%M:%S") -> str:
+    return datetime.fromisoformat(moment).astimezone().strftime(pattern)
+
+
+def rough(seconds: float) -> str:
+    """A running time, to the minute once it has one."""
+    return format_duration(seconds if seconds < 60 else round(seconds / 60) * 60)
+
+
+def place(gpus: list[Json]) -> str:
+    """As in `node01:0,3`."""
+    return f"{gpus[0]['node']}:{','.join(str(gpu['index']) for gpu in gpus)}" if gpus else ""
+
+
+def held_s(lease: Json) -> float | None:
+    if not lease["started_at"]:
+        return None
+    return seconds_since(lease["started_at"]) - (seconds_since(lease["ended_at"]) if lease["ended_at"] else 0)
+
+
+def time_left(lease: Json) -> str | None:
+    if not lease["expires_at"]:
+        return None
+    over = seconds_since(lease["expires_at"])
+    return f"{rough(over)} over" if over > 0 else f"{rough(-over)} left"
+
+
+def ending(lease: Json) -> str:
+    """How it ended, as in `failed (exit code 3)`."""
+    facts = [lease["reason"]] if lease["reason"] else []
+    if lease["exit_code"]:
+        facts.append(f"killed by signal {lease['signal']}" if lease["signal"] else f"exit code {lease['exit_code']}")
+    return str(lease["state"]) + (f" ({'; '.join(facts)})" if facts else "")

@@ -1,0 +1,62 @@
+"""The flags that `gpu run` and `gpu reserve` share."""
+
+import argparse
+import re
+from typing import Any
+
+from gpucoord.model.errors import BadRequest
+from gpucoord.model.request import Kind, Request
+from gpucoord.model.units import parse_duration
+
+
+def add_request_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what to lease")
+    group.add_argument("-g", "--gpus", metavar="N", type=int, help="how many GPUs, on one node (default: 1)")
+    group.add_argument("--gpu-ids", metavar="0,3", help="these GPUs, of this node or the one in --on")
+    group.add_argument("--on", metavar="NODE", help="only on this node")
+    group.add_argument("-t", "--time", help="for how long: 90m, 2h, 1h30m, 2d, 12:00:00")
+    group.add_argument("--strict", action="store_true", help="stop it at --time, even if it is still working")
+    group.add_argument("--name", help="what to call it in `gpu status`")
+    group.add_argument("--note", metavar="TEXT", help="a word for whoever reads `gpu status`")
+    group = parser.add_argument_group("when there is no room (default: wait in order)")
+    waiting = group.add_mutually_exclusive_group()
+    waiting.add_argument("--no-wait", action="store_true", help="give up at once, with exit code 75")
+    waiting.add_argument("--wait", metavar="TIME", help="give up after this long")
+    group.add_argument("--dry-run", action="store_true", help="say what would happen, and hold nothing")
+    parser.add_argument("--json", action="store_true", help="with -d or --dry-run: print JSON")
+
+
+def add_environment_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("where it starts (default: this directory and environment)")
+    group.add_argument("--chdir", metavar="DIR", help="in this directory")
+    group.add_argument(
+        "-e", "--env", metavar="K=V", action="append", default=[], help="with this variable as well; may be repeated"
+    )
+
+
+def read_request(args: argparse.Namespace, kind: Kind, **extra: Any) -> Request:
+    if args.gpu_ids is not None and not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", args.gpu_ids):
+        raise BadRequest(f"--gpu-ids {args.gpu_ids!r} is not a list of GPU numbers: write it like 0,3")
+    gpu_ids = tuple(map(int, args.gpu_ids.split(","))) if args.gpu_ids else ()
+    values = {
+        "gpus": (len(gpu_ids) or 1) if args.gpus is None else args.gpus,
+        "gpu_ids": gpu_ids,
+        "nodes": () if args.on is None else (args.on,),
+        "time_s": None if args.time is None else parse_duration(args.time),
+        "strict": args.strict,
+        "wait_s": 0 if args.no_wait else None if args.wait is None else parse_duration(args.wait),
+        "note": args.note,
+    }
+    return Request(kind, **values | extra | ({"name": args.name} if args.name else {}))
+
+
+def read_environment(args: argparse.Namespace) -> dict[str, str]:
+    env = {}
+    for setting in args.env:
+        name, equals, value = setting.partition("=")
+        if not name or not equals:
+            raise BadRequest(f"--env {setting!r} has no name or no value: write it like --env NAME=VALUE")
+        if name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPU_LEASE_ID"):
+            raise BadRequest(f"the lease sets {name}: to choose GPUs, use --gpu-ids")
+        env[name] = value
+    return env

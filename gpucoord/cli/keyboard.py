@@ -1,0 +1,106 @@
+"""Passing this process's input and terminal size on to a job."""
+
+import contextlib
+import json
+import os
+import signal
+import termios
+import threading
+import time
+import tty
+from collections.abc import Iterator
+from typing import Any
+
+from gpucoord.cli.terminal import say
+from gpucoord.client.access import Errand
+from gpucoord.nodes.payload import wire
+
+CTRL_C, CTRL_D = b"\x03", b"\x04"
+
+
+class Keyboard:
+    def __init__(self) -> None:
+        self._on_terminal = [os.isatty(fd) for fd in range(3)]
+        # In a pipeline the terminal is also the next command's, so its mode is left alone.
+        self._raw = self._on_terminal[0] and self._on_terminal[1]
+        self._saved_mode: list[Any] | None = None
+        self._link: Errand | None = None
+        self._sending = threading.Lock()
+        self._reader = threading.Thread(target=self._pass_input, daemon=True)
+
+    def describe(self) -> dict[str, Any]:
+        """What the supervisor needs, to give the job the same kind of streams that we have."""
+        return {"on_terminal": self._on_terminal, "raw": self._raw, "size": self._size()}
+
+    def connect(self, link: Errand) -> None:
+        is_first, self._link = self._link is None, link
+        self._send_size()
+        if is_first:
+            self._reader.start()
+        elif not self._on_terminal[0] and self._reader.is_alive():
+            say("the job's standard input was closed when the link broke")
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # in the background, reading fails rather than stops us
+        signal.signal(signal.SIGWINCH, lambda *_: self._send_size())
+        signal.signal(signal.SIGTSTP, self._suspend)
+        signal.signal(signal.SIGCONT, lambda *_: self._enter_raw_mode())
+        self._enter_raw_mode()
+        try:
+            yield
+        finally:
+            self._leave_raw_mode()
+            self._raw = False
+
+    def _pass_input(self) -> None:
+        while True:
+            try:
+                data = os.read(0, 65536)
+            except OSError:
+                if not self._on_terminal[0]:
+                    break
+                time.sleep(0.2)  # we are in the background, or the terminal is gone
+                continue
+            if not data and (self._raw or not os.isatty(0)):
+                break
+            if not self._send(wire.INPUT, data or CTRL_D) and self._raw and CTRL_C in data:
+                os.kill(os.getpid(), signal.SIGINT)  # with the link down, the key must still do something
+        self._send(wire.END_OF_INPUT)
+
+    def _send(self, kind: bytes, data: bytes = b"") -> bool:
+        with self._sending:
+            return self._link is not None and self._link.send(wire.frame(kind, data))
+
+    def _send_size(self) -> None:
+        # In a thread, because input that the job is not reading may be blocking the link.
+        threading.Thread(target=self._send, args=(wire.RESIZE, json.dumps(self._size()).encode()), daemon=True).start()
+
+    def _size(self) -> list[int]:
+        for fd in (1, 2, 0):
+            with contextlib.suppress(OSError):
+                columns, rows = os.get_terminal_size(fd)
+                return [rows or 24, columns or 80]
+        return [24, 80]
+
+    def _enter_raw_mode(self) -> None:
+        with contextlib.suppress(OSError, termios.error):
+            if self._raw and os.tcgetpgrp(0) == os.getpgrp():
+                self._saved_mode = self._saved_mode or termios.tcgetattr(0)
+                tty.setraw(0, termios.TCSADRAIN)
+                mode = termios.tcgetattr(0)
+                mode[tty.LFLAG] |= termios.ISIG  # Ctrl-Z stays ours; Ctrl-C and Ctrl-\ are the job's
+                mode[tty.CC][termios.VINTR] = mode[tty.CC][termios.VQUIT] = b"\0"
+                termios.tcsetattr(0, termios.TCSADRAIN, mode)
+                self._send_size()
+
+    def _leave_raw_mode(self) -> None:
+        with contextlib.suppress(OSError, termios.error):
+            if self._saved_mode and os.tcgetpgrp(0) == os.getpgrp():
+                termios.tcsetattr(0, termios.TCSADRAIN, self._saved_mode)
+        self._saved_mode = None
+
+    def _suspend(self, number: int, frame: object) -> None:
+        self._leave_raw_mode()
+        say("the job keeps running; `fg` returns to it")
+        os.kill(os.getpid(), signal.SIGSTOP)

@@ -1,0 +1,61 @@
+"""The entry point: find the verb, run it, and turn what goes wrong into one line and an exit code."""
+
+import io
+import os
+import sys
+
+from gpucoord import __version__
+from gpucoord.cli import verbs
+from gpucoord.cli.terminal import say
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.text import nearest
+
+INTERRUPTED, BROKEN_PIPE = 130, 141
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    code = _outcome(words)
+    if code and words[:1] == ["reserve"] and "--export" in words and not os.isatty(1):
+        print(f"sh -c 'exit {code}'")  # `eval` of nothing would succeed, and the script would go on
+    return code
+
+
+def _outcome(words: list[str]) -> int:
+    try:
+        code = _dispatch(words)
+        sys.stdout.flush()
+    except GpuError as error:
+        say(str(error))
+        return error.exit_code
+    except KeyboardInterrupt as interrupt:
+        return getattr(interrupt, "exit_code", INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it flushes at exit
+        return BROKEN_PIPE
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        return GpuError.exit_code
+    return code
+
+
+def _dispatch(words: list[str]) -> int:
+    match words:
+        case ["--version" | "-V"]:
+            print(f"gpu {__version__}")
+            return 0
+        case ["--help" | "-h" | "help"]:
+            print(verbs.overview())
+            return 0
+        case ["help", verb]:
+            words = [verb, "--help"]
+        case [] | ["--json"]:
+            words = ["status", *words]
+    verb = verbs.ALIASES.get(words[0], words[0])
+    if verb not in verbs.VERBS:
+        guess = nearest(verb, verbs.VERBS)
+        raise BadRequest(f"there is no command {verb!r}: " + (f"try `gpu {guess}`" if guess else "see `gpu --help`"))
+    module, parser = verbs.load(verb)
+    return int(module.run(parser.parse_args(words[1:])) or 0)

@@ -1,0 +1,106 @@
+"""Turning the hosts that somebody names into checked nodes in the config."""
+
+import re
+import shlex
+import socket
+import subprocess
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpucoord.cli.terminal import is_interactive, say
+from gpucoord.client.connection import Connection, NobodyListens
+from gpucoord.config.edit import add_nodes
+from gpucoord.config.paths import config_path
+from gpucoord.config.read import NODE_NAME, load, this_machine
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.settings import LOCAL, NodeSpec
+from gpucoord.model.text import commas, printable
+from gpucoord.nodes.openssh import SshTarget
+from gpucoord.nodes.survey import Survey, survey
+
+
+def running_coordinator() -> Connection | None:
+    """This machine's own coordinator. Its config is here, so one that is only relayed here will not do."""
+    try:
+        connection = Connection()
+    except NobodyListens:
+        return None
+    if connection.greeting.get("relayed"):
+        connection.close()
+        raise GpuError(f"this machine is a node of {connection.greeting['address']}: run this command there")
+    return connection
+
+
+def config_in_force(connection: Connection | None) -> Path:
+    return Path(connection.call("status")["coordinator"]["config"]) if connection else config_path()
+
+
+def read_host(text: str) -> NodeSpec:
+    """HOST as ssh takes it, or NAME=HOST."""
+    name, equals, target = text.partition("=")
+    if not equals or not NODE_NAME.fullmatch(name):
+        if text in (LOCAL, socket.gethostname(), this_machine().name):
+            return this_machine()  # needs no ssh to itself
+        address = re.sub(r"^(ssh://)?(.*@)?|:\d+$", "", (text.split() or [""])[-1])
+        name, target = address if re.fullmatch(r"[\d.]+", address) else address.partition(".")[0], text
+    try:
+        is_usable = NODE_NAME.fullmatch(name) and target.isprintable() and shlex.split(target)
+    except ValueError:
+        is_usable = False
+    if not is_usable:
+        raise BadRequest(f"{text!r} is not a host: write what you would after `ssh`, or NAME=HOST")
+    return NodeSpec(name, target)
+
+
+def enrol(specs: Sequence[NodeSpec], connection: Connection | None) -> None:
+    """Check the nodes and add the new ones to the config: all of them, or none."""
+    path = config_in_force(connection)
+    settings = load(path)
+    listed = {spec.name: spec for spec in settings.nodes}
+    for name, times in Counter(spec.name for spec in specs).items():
+        if times > 1:
+            raise BadRequest(f"two hosts would both be called {name}: name one yourself, as in {name}b=HOST")
+    for spec in specs:
+        if spec.name in listed and spec.ssh not in (spec.name, listed[spec.name].ssh):
+            raise BadRequest(f"there is a node {spec.name} already: edit it in {path}, or use NAME={spec.ssh}")
+    specs = [listed.get(spec.name, spec) for spec in specs]
+    coordinator_id = connection.greeting["id"] if connection else ""
+    surveys = survey(specs, settings.coordinator, coordinator_id)
+    if is_interactive() and any([_ask_about_host_key(found) for found in surveys]):
+        surveys = survey(specs, settings.coordinator, coordinator_id)
+    for found in surveys:
+        if found.problem:
+            say(f"{found.spec.name}: {found.problem}")
+        else:
+            print(printable(f"{found.spec.name}: {summarize(found)}"))
+    if failed := [found.spec.name for found in surveys if found.problem]:
+        raise GpuError(f"nothing was changed. Fix {commas(failed)} or leave it out, and try again")
+    _refuse_twins(surveys, connection, set(listed))
+    if new := [spec for spec in specs if spec.name not in listed]:
+        add_nodes(path, new)
+        say(f"added {commas(spec.name for spec in new)} to {path}")
+
+
+def summarize(found: Survey) -> str:
+    assert found.reading
+    models = Counter(gpu.name or "unreadable GPU" for gpu in found.reading.gpus)
+    summary = commas(f"{number} × {model}" for model, number in models.items()) + f", driver {found.reading.driver}"
+    return summary + ("" if found.facts["tmux"] else "; install tmux there before running jobs")
+
+
+def _ask_about_host_key(found: Survey) -> bool:
+    """Let ssh itself show the fingerprint and ask."""
+    if "host key is not known" not in (found.problem or ""):
+        return False
+    return subprocess.run([*SshTarget(found.spec.ssh).command(terminal=True), "true"]).returncode == 0
+
+
+def _refuse_twins(surveys: Sequence[Survey], connection: Connection | None, listed: set[str]) -> None:
+    nodes = connection.call("status")["nodes"] if connection else []
+    names = {frozenset(gpu["uuid"] for gpu in node["gpus"]): node["name"] for node in nodes if node["name"] in listed}
+    for found in surveys:
+        assert found.reading
+        twin = names.setdefault(frozenset(gpu.uuid for gpu in found.reading.gpus), found.spec.name)
+        if twin != found.spec.name:
+            raise BadRequest(f"{found.spec.name} has the same GPUs as {twin}: name each machine once")

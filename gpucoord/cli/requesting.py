@@ -1,0 +1,73 @@
+"""What `gpu run` and `gpu reserve` do and say between a request and its start."""
+
+import os
+from typing import Any
+
+from gpucoord.cli import describe
+from gpucoord.cli.interrupts import withdrawn_if_interrupted
+from gpucoord.cli.terminal import print_json, say
+from gpucoord.client.submission import Submission
+from gpucoord.client.tracker import Tracker
+from gpucoord.model.errors import GpuError, NoRoom
+from gpucoord.model.request import Kind
+from gpucoord.model.text import printable
+from gpucoord.model.units import format_duration
+
+
+def report_dry_run(submission: Submission, as_json: bool) -> int:
+    outlook = submission.preview()
+    gpus = outlook["spots"][0] if outlook["spots"] else []
+    if as_json:
+        print_json({"starts_now": bool(gpus), "gpus": gpus, "reason": outlook["reason"], "eta": None})
+    else:
+        print(f"would start now on {describe.place(gpus)}" if gpus else printable(f"would wait: {outlook['reason']}"))
+    return NoRoom.exit_code if not gpus and submission.request.wait_s == 0 else 0
+
+
+def submit_and_leave(submission: Submission, as_json: bool) -> int:
+    """For -d: print the id once it has started or is known to be waiting."""
+    tracker = submission.submit(say)
+    with withdrawn_if_interrupted(tracker):
+        if submission.request.wait_s == 0:
+            tracker.wait_for(lambda: tracker.state != "queued")
+        tracker.catch_up(lambda: tracker.blocked or tracker.state == "running", seconds=10)
+    tracker.check_started()
+    if tracker.state == "queued":
+        say(f"lease {tracker.id} waits, and will start by itself: {tracker.lease['reason']}")
+    else:
+        announce(tracker, submission)
+    if as_json:
+        print_json(tracker.lease)
+    else:
+        print(tracker.id)
+    return 0
+
+
+def announce(tracker: Tracker, submission: Submission) -> None:
+    """Where it runs, and any limit that could end it."""
+    request, gpus = submission.request, tracker.lease["gpus"]
+    terms = ""
+    if request.time_s is not None:
+        terms = f" for {format_duration(request.time_s)}"
+        terms += "" if not request.strict else ", then it is stopped" if request.kind.has_session else ", then it ends"
+    elif request.kind is not Kind.JOB:
+        terms = f", until released or empty for {format_duration(submission.outlook['empty_limit_s'])}"
+    say(f"lease {tracker.id} has {describe.place(gpus)}{terms}")
+    if directory := submission.other_directory(gpus[0]["node"]):
+        say(f"{gpus[0]['node']} does not share this directory, so it starts in that node's {directory}")
+
+
+def exit_code_of(lease: dict[str, Any]) -> int:
+    """The job's own, or else 0 for a reservation that ran its course."""
+    if lease["exit_code"] is not None:
+        return int(lease["exit_code"])
+    if not lease["started_at"] and lease["state"] == "expired":
+        return NoRoom.exit_code
+    went_well = lease["kind"] != Kind.JOB and lease["started_at"] and lease["state"] not in ("failed", "lost")
+    return 0 if went_well else GpuError.exit_code
+
+
+def has_news(tracker: Tracker, submission: Submission) -> bool:
+    """In a pipeline, standard error is the job's own unless there is something that must be said."""
+    elsewhere = submission.other_directory(tracker.lease["gpus"][0]["node"])
+    return os.isatty(2) or submission.request.strict or elsewhere is not None

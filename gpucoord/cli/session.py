@@ -1,0 +1,32 @@
+"""Entering a lease's tmux session."""
+
+import os
+import subprocess
+
+from gpucoord.cli import describe
+from gpucoord.cli.terminal import say
+from gpucoord.client.tracker import Tracker
+from gpucoord.model.errors import GpuError
+
+
+def enter(tracker: Tracker) -> int:
+    node = tracker.node()
+    found = node.ask("locate", **tracker.files)
+    if not found:
+        raise GpuError(f"lease {tracker.id} has no session any more; `gpu logs {tracker.id}` prints its output")
+    # Inside this very server, a second client would nest one session in another.
+    is_inside = node.is_direct and os.environ.get("TMUX", "").partition(",")[0] == found["socket"]
+    verb = "switch-client" if is_inside else "attach-session"
+    words = [found["tmux"], "-u", "-S", found["socket"], verb, "-t", f"={found['session']}"]
+    env = {name: value for name, value in os.environ.items() if is_inside or name != "TMUX"}
+    code = subprocess.run(node.command(words, terminal=True), env=env).returncode
+    is_open = code != 0 or bool(node.ask("locate", **tracker.files))
+    tracker.catch_up(lambda: is_open)
+    if tracker.ended:
+        say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
+        return 0
+    if code:
+        raise GpuError(f"could not stay in lease {tracker.id}'s session. It goes on: `gpu logs {tracker.id} -f`")
+    if not is_inside:
+        say(f"lease {tracker.id} goes on: `gpu attach {tracker.id}` returns to it, `gpu release {tracker.id}` ends it")
+    return 0

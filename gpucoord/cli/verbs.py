@@ -1,0 +1,75 @@
+"""The verbs, in the order and the groups of `gpu --help`. Only the one in use is imported."""
+
+import argparse
+import importlib
+from types import ModuleType
+
+from gpucoord.model.errors import BadRequest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+GROUPS = {
+    "Every day": {
+        "status": "show every GPU, who holds it and for how long",
+        "run": "run a command on GPUs of its own",
+        "reserve": "lease GPUs and open a shell on them",
+        "release": "end a lease or withdraw a request",
+        "extend": "move a lease's end later",
+    },
+    "Following a lease": {
+        "show": "show one lease, and why it waits",
+        "attach": "enter a lease's tmux session",
+        "logs": "print a lease's output",
+        "wait": "wait for leases to end",
+        "history": "list past leases",
+    },
+    "Setting up": {
+        "init": "check machines, write the config and start the coordinator",
+        "node": "add, remove, drain or resume a node",
+        "serve": "run or stop the coordinator",
+        "doctor": "find what is wrong, and say how to fix it",
+        "backup": "copy the live ledger",
+        "completion": "print a completion script for your shell",
+        "demo": "try gpucoord on simulated GPUs",
+    },
+}
+VERBS = {verb: summary for group in GROUPS.values() for verb, summary in group.items()}
+ALIASES = {"cancel": "release"}
+HELP_COLUMNS = 80
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> "NoReturn":
+        raise BadRequest(f"{message}. See `{self.prog} --help`")
+
+
+def load(verb: str) -> tuple[ModuleType, Parser]:
+    module = importlib.import_module(f"gpucoord.cli.commands.{verb}")
+    description, _, examples = (module.__doc__ or "").partition("\nExamples:")
+    parser = Parser(
+        prog=f"gpu {verb}",
+        description=description,
+        epilog=examples and "examples:" + examples,
+        # A fixed width spares every command the import that measures the terminal.
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, width=HELP_COLUMNS),
+        allow_abbrev=False,  # or each new flag would break somebody's abbreviation
+    )
+    module.configure(parser)
+    return module, parser
+
+
+def overview() -> str:
+    lines = ["usage: gpu [COMMAND] [OPTIONS]", "", "Share GPU machines over ssh and tmux, without collisions."]
+    for title, group in GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {verb:<12}{summary}" for verb, summary in group.items())]
+    lines += [
+        "",
+        "Examples:",
+        "  gpu run -g 2 -- python train.py",
+        "  gpu reserve -t 2h",
+        "",
+        "`gpu` alone is `gpu status`. `gpu COMMAND --help` says more; `gpu --version`.",
+    ]
+    return "\n".join(lines)

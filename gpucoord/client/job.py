@@ -1,0 +1,57 @@
+"""What a lease will run. It goes from the client to nodes, and never through the coordinator."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    command: list[str] | None = None  # None opens the user's shell
+    chdir: str | None = None
+    env: dict[str, str] = field(default_factory=dict)  # on top of this process's
+    foreground: dict[str, Any] | None = None  # the terminal of a `gpu run` that stays with it
+
+    @property
+    def directory(self) -> str | None:
+        """Its directory on this machine, if there is one."""
+        try:
+            here = os.getcwd()
+        except OSError:
+            here = ""
+        # $PWD keeps the name that people use: /data may be a link to a different mount point on each node.
+        named = os.environ.get("PWD", "")
+        if here and os.path.isabs(named) and os.path.isdir(named) and os.path.samefile(named, here):
+            here = named
+        path = os.path.join(here, os.path.expanduser(self.chdir or "."))
+        if not os.path.isabs(path) or not os.path.isdir(path):
+            return None
+        tidy = os.path.normpath(path)
+        return tidy if os.path.isdir(tidy) and os.path.samefile(tidy, path) else os.path.realpath(path)
+
+    @property
+    def label(self) -> str | None:
+        """A name that gives away no argument but the script's."""
+        if not self.command:
+            return None
+        scripts = [word for word in self.command[1:] if word.endswith((".py", ".sh")) and not set(word) & set(" =\n")]
+        return os.path.basename((scripts or self.command)[0])[:64]
+
+    def for_nodes(self) -> dict[str, Any]:
+        umask = os.umask(0o077)
+        os.umask(umask)
+        directory = self.directory
+        return {
+            "command": self.command and list(map(_portable, self.command)),
+            "directory": directory and _portable(directory),
+            "chdir": self.chdir and _portable(self.chdir),
+            "env": {_portable(name): _portable(value) for name, value in os.environ.items()},
+            "extra_env": {_portable(name): _portable(value) for name, value in self.env.items()},
+            "umask": umask,
+            "foreground": self.foreground,
+        }
+
+
+def _portable(text: str) -> str:
+    """The same bytes on the node, whatever the locale here: node programs run in UTF-8 mode."""
+    return os.fsencode(text).decode("utf-8", "surrogateescape")

@@ -1,0 +1,103 @@
+"""`gpucoord.reserve()`: GPUs for the process that asks."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Self
+
+from gpucoord.client.connection import connect
+from gpucoord.client.submission import Submission
+from gpucoord.client.tracker import Tracker
+from gpucoord.model.errors import BadRequest, GpuError, Unreachable
+from gpucoord.model.request import Kind, Request
+from gpucoord.model.text import printable
+from gpucoord.model.units import parse_duration
+from gpucoord.nodes.payload import procs
+from gpucoord.nodes.payload.gate import lease_variables
+
+
+class Reservation:
+    """GPUs held for this process, until `release`, the end of a `with` block, or the end of the process."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.id: str = tracker.id
+        self.node: str = tracker.lease["gpus"][0]["node"]
+        self.gpu_ids: tuple[int, ...] = tuple(gpu["index"] for gpu in tracker.lease["gpus"])
+        self._tracker = tracker
+        self._owner: int | None = os.getpid()
+        variables = variables_of(tracker)
+        self._before = {name: os.environ.get(name) for name in variables}
+        os.environ.update(variables)
+
+    def __repr__(self) -> str:
+        return f"<Reservation {self.id}: GPU {','.join(map(str, self.gpu_ids))} on {self.node}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.release()
+        except Unreachable:  # must not hide what the block computed or raised
+            warnings.warn(f"no coordinator to release lease {self.id} to; it ends with this process", stacklevel=2)
+
+    def release(self) -> None:
+        """Give the GPUs back, and put the variables as they were. Memory still held keeps them from others."""
+        if self._owner != os.getpid():  # released already, or this is a forked worker
+            return
+        if os.environ.get("GPU_LEASE_ID") == self.id:
+            for name, value in self._before.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
+        with contextlib.closing(self._tracker):
+            self._tracker.release()
+        self._owner = None
+
+
+def reserve(
+    gpus: int | None = None,
+    time: str | None = None,
+    *,
+    gpu_ids: Sequence[int] = (),
+    note: str | None = None,
+    wait: str | bool = True,
+) -> Reservation:
+    """Lease GPUs on this machine, and point CUDA at them. Call it before anything uses CUDA.
+
+    `gpus` is how many (one by default), or `gpu_ids` says which. `time` is like "2h". `wait` is True to wait
+    for as long as it takes, False not to, or a time; `NoRoom` is raised when that runs out.
+    """
+    torch_cuda = sys.modules.get("torch.cuda")
+    if torch_cuda and torch_cuda.is_initialized():
+        raise BadRequest("CUDA has already chosen its GPUs in this process: restart it, and reserve first")
+    request = Request(
+        Kind.PROCESS,
+        gpus=(len(gpu_ids) or 1) if gpus is None else gpus,
+        gpu_ids=tuple(gpu_ids),
+        time_s=None if time is None else parse_duration(str(time)),
+        wait_s=None if wait is True else parse_duration(str(wait)) if wait else 0,
+        attended=True,
+        holder=procs.identify(os.getpid()),
+        name="python",
+        note=note,
+    )
+    with connect() as connection:
+        tracker = Submission(connection, request).submit(lambda news: print(f"gpu: {printable(news)}", file=sys.stderr))
+        with contextlib.closing(tracker):
+            try:
+                tracker.wait_for_start()
+            except KeyboardInterrupt:
+                with contextlib.suppress(GpuError):
+                    tracker.release()  # it may have been granted this instant
+                raise
+            return Reservation(tracker)
+
+
+def variables_of(tracker: Tracker) -> dict[str, str]:
+    gpus = tracker.lease["gpus"]
+    indexes = None if tracker.needs_uuids else [gpu["index"] for gpu in gpus]
+    return lease_variables(int(tracker.id), indexes, [gpu["uuid"] for gpu in gpus])

@@ -1,0 +1,131 @@
+"""Finding the nodes where a job can run, and leaving its file on each."""
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpucoord.client.access import Errand, NodeAccess
+from gpucoord.client.job import Job
+from gpucoord.model.errors import BadRequest, GpuError
+
+PATIENCE_S = 30
+PATIENCE_WITH_ROOM_S = 1  # for the rest, once a node that has room is ready
+
+
+@dataclass
+class Staging:
+    token: str
+    job: Job
+    nodes: Mapping[str, NodeAccess]
+    roomy: Collection[str]  # nodes where it would start now
+    dry_run: bool
+    ready: dict[str, dict[str, Any]] = field(default_factory=dict)  # its directory there, and whether that is shared
+    refusals: dict[str, str] = field(default_factory=dict)
+    unshared: set[str] = field(default_factory=set)
+    unreached: set[str] = field(default_factory=set)
+
+    def stage(self, on_a_node: bool, node_was_named: bool) -> None:
+        job = self.job
+        if job.directory is None and on_a_node and not node_was_named:
+            if job.chdir:
+                raise BadRequest(f"there is no directory {job.chdir}: check --chdir, or add --on NODE if it is there")
+            raise BadRequest("the current directory no longer exists: cd to one that does, or use --chdir")
+        if job.command is None:
+            self._ask_all("login")
+        elif node_was_named:
+            self._ask_all("path" if on_a_node and job.directory else "login")
+        else:
+            self._ask_all("refuse")
+            if not on_a_node and not self.ready and self.unshared and not self._problems():
+                self._ask_all("login")
+
+    def refusal(self) -> GpuError:
+        """Why it can run nowhere."""
+        if problems := self._problems():
+            name, problem = next(iter(problems.items()))
+            return BadRequest(problem if self.nodes[name].is_direct else f"on {name}, {problem}")
+        causes = "; ".join(why if name in self.unreached else f"{name}: {why}" for name, why in self.refusals.items())
+        if self.unreached:
+            return GpuError(causes)
+        return BadRequest(f"no node that is large enough can run it ({causes}). To use that path there, add --on NODE")
+
+    def discard(self) -> None:
+        for name in () if self.dry_run else self.ready:
+            with contextlib.suppress(GpuError):
+                self.nodes[name].ask("discard", token=self.token)
+
+    def _problems(self) -> dict[str, str]:
+        return {name: why for name, why in self.refusals.items() if name not in self.unshared | self.unreached}
+
+    def _ask_all(self, otherwise: str) -> None:
+        answers: queue.Queue[tuple[str, dict[str, Any] | GpuError]] = queue.Queue()
+        errands: list[Errand] = []
+        pending = set(self.nodes) - self.unreached
+        self.unshared.clear()
+        job = self.job.for_nodes()
+
+        def ask(node: NodeAccess, proof: dict[str, Any] | None) -> None:
+            args = {"token": self.token, "job": job, "proof": proof, "otherwise": otherwise, "dry_run": self.dry_run}
+            try:
+                with contextlib.closing(node.start("stage", **args)) as errand:
+                    errands.append(errand)
+                    answers.put((node.name, errand.answer()))
+            except GpuError as error:
+                answers.put((node.name, error))
+
+        is_needed = not all(self.nodes[name].is_direct for name in pending)
+        with _proof_of(self.job.directory if is_needed else None, self.token) as proof:
+            for node in map(self.nodes.__getitem__, pending):
+                threading.Thread(target=ask, args=(node, None if node.is_direct else proof), daemon=True).start()
+            deadline = time.monotonic() + PATIENCE_S
+            try:
+                with contextlib.suppress(queue.Empty):
+                    while pending:
+                        name, answer = answers.get(timeout=max(0, deadline - time.monotonic()))
+                        pending.remove(name)
+                        self._record(name, answer)
+                        if name in self.ready and name in self.roomy:
+                            deadline = min(deadline, time.monotonic() + PATIENCE_WITH_ROOM_S)
+            finally:
+                for errand in errands:
+                    errand.abandon()
+        for name in pending:
+            self._record(name, GpuError(f"{name} was too slow to answer"))
+
+    def _record(self, name: str, answer: dict[str, Any] | GpuError) -> None:
+        if isinstance(answer, GpuError):
+            self.refusals[name] = str(answer)
+            self.unreached.add(name)
+        elif "problem" in answer:
+            self.refusals[name] = answer["problem"]
+            if answer.get("unshared"):
+                self.unshared.add(name)
+        else:
+            self.refusals.pop(name, None)
+            self.ready[name] = answer
+
+
+@contextlib.contextmanager
+def _proof_of(directory: str | None, token: str) -> Iterator[dict[str, Any]]:
+    """Something that a node can see only if its directory of this name is this one: a file that we just made."""
+    marker = f".gpucoord-{token}"
+    if directory is None:
+        yield {"marker": marker}
+        return
+    path = os.path.join(directory, marker)
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+    except OSError:  # read-only: its inode and change time are the next best thing
+        found = os.stat(directory)
+        yield {"stat": [found.st_ino, found.st_ctime_ns]}
+        return
+    try:
+        yield {"marker": marker}
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(path)

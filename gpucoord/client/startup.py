@@ -1,0 +1,75 @@
+"""Starting the coordinator in the background."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+from gpucoord.client.connection import Connection, NobodyListens
+from gpucoord.config.paths import config_path, ledger_path, log_path
+from gpucoord.config.read import load
+from gpucoord.model.errors import GpuError, Unreachable, error_for
+
+START_S = 60
+RIVAL_START_S = 3
+LONGEST_LOG = 10 * 2**20
+OF_A_LEASE = ("GPU_LEASE_ID", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "TMUX", "TMUX_PANE")
+
+
+def is_team_of_one() -> bool:
+    """Whether this machine's own GPUs are all there is to coordinate."""
+    settings = load(config_path())
+    if settings.nodes:
+        return False
+    if "GPU_LEASE_ID" in os.environ and not ledger_path(settings).exists():
+        raise Unreachable("this lease's coordinator cannot be reached: run `gpu serve -d` on its machine")
+    if not shutil.which("nvidia-smi") and not _has_nvml():
+        raise Unreachable(
+            "this machine has no NVIDIA driver, and no nodes are set up. "
+            "Name your GPU machines with `gpu init HOST...`, or try `gpu demo`"
+        )
+    return True
+
+
+def start_coordinator(take_over: bool = False) -> Connection:
+    log = log_path()
+    try:
+        log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if log.exists() and log.stat().st_size > LONGEST_LOG:
+            log.replace(f"{log}.old")
+        with log.open("ab") as output:
+            begins_at = output.tell()
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "gpucoord", "serve", *["--take-over"] * take_over],
+                env={k: v for k, v in os.environ.items() if k not in OF_A_LEASE}
+                | {"GPUCOORD_CONFIG": str(config_path())},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise GpuError(f"cannot start the coordinator: {error.strerror}: {error.filename}") from None
+    deadline = time.monotonic() + START_S
+    while time.monotonic() < deadline:
+        try:
+            return Connection()
+        except NobodyListens:
+            if process.poll() is not None:  # it may have lost a race with another `gpu` command's
+                deadline = min(deadline, time.monotonic() + RIVAL_START_S)
+            time.sleep(0.02)
+    last_words = log.read_bytes()[begins_at:].decode(errors="replace").strip().rpartition("\n")[2]
+    if last_words.startswith("gpu: "):
+        raise error_for(process.returncode, last_words.removeprefix("gpu: "))
+    raise Unreachable(f"the coordinator did not start: see {log}")
+
+
+def _has_nvml() -> bool:
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,101 @@
+"""From a request to a lease."""
+
+import os
+from dataclasses import asdict, replace
+from typing import Any
+
+from gpucoord.client.access import NodeAccess, node_here
+from gpucoord.client.connection import Connection
+from gpucoord.client.job import Job
+from gpucoord.client.staging import Staging
+from gpucoord.client.tracker import Tell, Tracker
+from gpucoord.model.errors import BadRequest, GpuError, NoRoom, Unreachable
+from gpucoord.model.request import Kind, Request
+from gpucoord.model.text import commas, printable
+
+
+class Submission:
+    """Checks a request against the nodes as it is made. Nothing is held until `submit`."""
+
+    def __init__(self, connection: Connection, request: Request, job: Job | None = None, dry_run: bool = False) -> None:
+        self._connection = connection
+        self._token = os.urandom(16).hex()
+        self._staging: Staging | None = None
+        self.request = replace(request, name=_storable(request.name), note=_storable(request.note))
+        self.outlook = self.preview()  # first: it waits for nodes that are still connecting
+        self._routes = connection.call("routes")
+        here = node_here(self._routes)
+        if request.kind is Kind.PROCESS:
+            self._confine_to(here)
+        elif here and request.gpu_ids and not request.nodes:
+            self.request = replace(self.request, nodes=(here,))
+        self.request = replace(self.request, prefer=here)
+        if self.request.nodes != request.nodes:
+            self.outlook = self.preview()
+        if job:
+            self._stage(job, here, bool(request.nodes), dry_run)
+
+    def preview(self) -> dict[str, Any]:
+        outlook: dict[str, Any] = self._connection.call("preview", request=asdict(self.request))
+        return outlook
+
+    def submit(self, tell: Tell) -> Tracker:
+        try:
+            tracking = self._connection.call("submit", token=self._token, request=asdict(self.request))
+        except Unreachable as error:
+            raise Unreachable(f"{error}. Then see in `gpu status` whether this request was taken") from None
+        except GpuError:
+            self.discard()
+            raise
+        return Tracker(self._connection, tracking, tell, attends=self.request.attended)
+
+    def discard(self) -> None:
+        if self._staging:
+            self._staging.discard()
+
+    def other_directory(self, node: str) -> str | None:
+        """Where it runs on that node, if that is not the very directory it was submitted from."""
+        staged = self._staging.ready.get(node) if self._staging else None
+        return staged["directory"] if staged and not staged["shared"] else None
+
+    def _confine_to(self, here: str | None) -> None:
+        if here is None:
+            silent = [name for name, route in self._routes.items() if "seat" not in route]
+            aside = f" (or it is {commas(silent)}, which the coordinator cannot reach)" if silent else ""
+            raise BadRequest(f"this machine is not a node{aside}: run this on one, or use `gpu reserve` for a shell")
+        if self.request.nodes and here not in self.request.nodes:
+            raise BadRequest(f"a process here can only use the GPUs of {here}: leave out --on")
+        self.request = replace(self.request, nodes=(here,))
+
+    def _stage(self, job: Job, here: str | None, node_was_named: bool, dry_run: bool) -> None:
+        down = {name: trouble for name, trouble in self.outlook["candidates"].items() if trouble}
+        address = self._connection.greeting["address"]
+        nodes = {name: NodeAccess(self._routes[name], address) for name in self.outlook["candidates"]}
+        nodes = {name: node for name, node in nodes.items() if node.is_direct or name not in down}
+        roomy = {spot[0]["node"] for spot in self.outlook["spots"]}
+        staging = self._staging = Staging(self._token, job, nodes, roomy, dry_run)
+        try:
+            staging.stage(here is not None, node_was_named)
+        except BaseException:
+            self.discard()
+            raise
+        # A node that did not answer may have written the file all the same.
+        self.request = replace(self.request, staged=(*staging.ready, *staging.unreached))
+        if job.command is None:
+            return  # a shell can open anywhere, if need be in the home
+        ruled_out = dict.fromkeys((*down, *staging.unreached), "it was not answering when the job was submitted")
+        ruled_out |= {name: why for name, why in staging.refusals.items() if name not in staging.unreached}
+        ruled_out |= {name: f"it does not share this directory (--on {name} overrides)" for name in staging.unshared}
+        if not staging.ready:
+            if down and len(staging.refusals) == len(staging.unshared):
+                causes = "; ".join(f"{name} is {trouble}" for name, trouble in down.items())
+                kind = GpuError if self.request.wait_s is None else NoRoom
+                raise kind(f"the job cannot be handed to a node that could run it: {causes}. Try again when it is back")
+            raise staging.refusal()
+        ruled_out = {name: printable(why) for name, why in ruled_out.items() if name not in staging.ready}
+        self.request = replace(self.request, nodes=tuple(staging.ready), ruled_out=ruled_out)
+
+
+def _storable(text: str | None) -> str | None:
+    """Bytes that are not UTF-8 cannot go into the ledger."""
+    return text and text.encode(errors="replace").decode()

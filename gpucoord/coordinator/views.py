@@ -1,0 +1,73 @@
+"""The JSON that clients are given. Scripts depend on these shapes: add to them, and change nothing."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.snapshot import Gpu, GpuState, Node
+from gpucoord.policy.plan import Wait
+
+NO_TMUX = "tmux is not installed, so nothing can be started there"
+
+
+def lease_view(lease: Lease, waits: Mapping[int, Wait]) -> dict[str, Any]:
+    request = lease.request
+    wait = waits.get(lease.id) if lease.state is State.QUEUED else None
+    return {
+        "id": str(lease.id),
+        "user": lease.user,
+        "state": lease.state,
+        "kind": request.kind,
+        "name": request.name,
+        "note": request.note,
+        "gpus": [vars(slot) for slot in lease.gpus],
+        "gpu_count": request.gpus,
+        "time_s": request.time_s,
+        "strict": request.strict,
+        "overtime": lease.overtime,
+        "submitted_at": _iso(lease.submitted_at),
+        "started_at": _iso(lease.started_at),
+        "expires_at": _iso(lease.expires_at),
+        "ended_at": _iso(lease.ended_at),
+        "exit_code": lease.exit_code,
+        "signal": lease.signal,
+        "reason": wait.reason if wait else lease.reason,
+        "position": list(waits).index(lease.id) + 1 if wait else None,
+        "eta": None,
+    }
+
+
+def node_view(node: Node, source: str | None, holders: Mapping[str, Lease]) -> dict[str, Any]:
+    return {
+        "name": node.name,
+        "state": node.state,
+        "detail": node.detail or (None if node.has_tmux else NO_TMUX),
+        "source": source,
+        "age_s": None if node.age_s is None else round(node.age_s, 1),
+        "gpus": [_gpu_view(gpu, holders.get(gpu.uuid)) for gpu in node.gpus],
+    }
+
+
+def _gpu_view(gpu: Gpu, holder: Lease | None) -> dict[str, Any]:
+    reading = gpu.reading
+    leased = holder is not None and gpu.state is not GpuState.UNHEALTHY
+    return {
+        "index": gpu.index,
+        "uuid": reading.uuid,
+        "name": reading.name,
+        "state": GpuState.LEASED if leased else gpu.state,
+        "detail": None if leased else gpu.detail,
+        "leases": [str(holder.id)] if holder else [],
+        "memory_total_mib": reading.memory_total_mib,
+        "memory_used_mib": reading.memory_used_mib,
+        "utilization_pct": reading.utilization_pct,
+        "temperature_c": reading.temperature_c,
+        "power_w": reading.power_w,
+        "power_limit_w": reading.power_limit_w,
+        "processes": [vars(process) for process in reading.processes],
+    }
+
+
+def _iso(moment: float | None) -> str | None:
+    return None if moment is None else datetime.fromtimestamp(moment).astimezone().isoformat(timespec="milliseconds")

@@ -1,0 +1,56 @@
+"""Packing a program from `payload/` into one script that a bare Python runs from its standard input."""
+
+import importlib.util
+import os
+import re
+import shlex
+from functools import cache
+
+from gpucoord.nodes.payload.loader import PACKAGE
+
+_PAYLOAD = os.path.join(os.path.dirname(__file__), "payload")
+
+
+def script(program: str, *, on_channel: bool = True, **args: object) -> str:
+    """A script that calls `program.main(**args)`. The arguments must be plain data."""
+    return f"{_source('loader')}\nlaunch({_sources(program)!a}, {program!r}, {args!a}, {on_channel})\n"
+
+
+def python_command(python: str, program: str, script: bytes) -> list[str]:
+    """Reads exactly the script, and leaves the rest of standard input to it. `program` is for `ps`."""
+    read_and_run = f"import sys; exec(sys.stdin.buffer.read({len(script)}))"
+    return [python, "-I", "-S", "-X", "utf8", "-c", read_and_run, f"gpucoord-{program}"]
+
+
+def shell_line(command: list[str]) -> str:
+    """The command for a login shell, be it bash, fish or tcsh. The program may start with `~/`."""
+    program = "~/" + shlex.quote(command[0][2:]) if command[0].startswith("~/") else shlex.quote(command[0])
+    return f"exec {program} {shlex.join(command[1:])}"
+
+
+@cache
+def _sources(program: str) -> dict[str, str]:
+    """The program, and all that it imports from beside it."""
+    sources, names = {PACKAGE: ""}, [program]
+    for name in names:  # grows as it goes
+        if f"{PACKAGE}.{name}" not in sources:
+            source = sources[f"{PACKAGE}.{name}"] = _source(name)
+            names += re.findall(r"^from \.(\w+) import", source, re.MULTILINE)
+            for listed in re.findall(r"^from \. import (.+)", source, re.MULTILINE):
+                names += listed.split(", ")
+    if "nvml" in names:
+        spec = importlib.util.find_spec("pynvml")
+        if spec is None or spec.origin is None:
+            raise ModuleNotFoundError("pynvml is missing: install nvidia-ml-py")
+        sources["pynvml"] = _read(spec.origin)
+    return sources
+
+
+def _source(name: str) -> str:
+    return _read(os.path.join(_PAYLOAD, f"{name}.py"))
+
+
+@cache  # also keeps a running coordinator on one version while the package is upgraded under it
+def _read(path: str) -> str:
+    with open(path, encoding="utf-8") as file:
+        return file.read()

@@ -1,0 +1,178 @@
+"""Carries bytes between a supervised command, its log, its tmux pane and foreground clients.
+
+The log is written first and nobody else is ever waited for, so no reader can hold up the command.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import select
+import socket
+import termios
+import time
+import tty
+from collections.abc import Callable
+from functools import partial
+
+from . import host, wire
+from .child import Child
+from .joblog import LogWriter
+
+CHUNK = 65536
+PANE_BACKLOG = 4 * CHUNK
+CLIENT_DUE_S = 60
+TERMINAL_REPLY = re.compile(rb"\x1b\[[?>]?[\d;]*(?:[Rcnt]|\$y)|\x1b[\]P].*?(?:\x07|\x1b\\)")
+
+
+class Console:
+    def __init__(self, child: Child, log: LogWriter, listener: socket.socket, wakeup: int, awaits_client: bool) -> None:
+        self._child, self._log, self._listener, self._wakeup = child, log, listener, wakeup
+        self._outputs = dict(child.outputs)
+        self._clients: dict[socket.socket, wire.Frames] = {}
+        self._followers: set[socket.socket] = set()
+        self._driver: socket.socket | None = None  # the foreground `gpu run`
+        self._driver_due = time.monotonic() + CLIENT_DUE_S if awaits_client else None
+        self._to_pane, self._to_child = bytearray(), bytearray()
+        self._input_open, self._input_ends = True, False
+        self.has_pane = True
+        with contextlib.suppress(termios.error):
+            tty.setraw(0, termios.TCSANOW)
+        os.set_blocking(0, False)
+
+    def pump(self, timeout: float) -> bool:
+        """Move what can be moved. Returns whether somebody connected, which is how new orders are announced."""
+        has_room = len(self._to_child) < CHUNK
+        readers: dict[int | socket.socket, Callable[[], object]] = {self._wakeup: partial(_read, self._wakeup)}
+        readers[self._listener] = self._accept
+        for fd in self._outputs:
+            readers[fd] = partial(self._take_output, fd)
+        for client in self._clients:
+            if has_room or client is not self._driver:
+                readers[client] = partial(self._hear, client)
+        if self.has_pane and has_room:
+            readers[0] = self._take_keys
+        backlog = {0: self._to_pane, self._child.input: self._to_child}
+        ready = select.select(list(readers), [fd for fd in backlog if backlog[fd]], [], timeout)[0]
+        for source in ready:
+            readers[source]()
+        self._flush()
+        return self._listener in ready
+
+    def drain(self) -> None:
+        """Take what the command wrote before it ended. Bounded, in case something it left is still writing."""
+        for fd in list(self._outputs):
+            for _ in range(256):
+                if not self._take_output(fd):
+                    break
+        self._flush()
+
+    def announce(self, text: str) -> None:
+        self._show(b"\r\n\x1b[7m gpu: " + text.encode() + b" \x1b[0m\r\n")
+
+    def follow_pane_size(self) -> None:
+        if self._driver is None and self._driver_due is None:
+            with contextlib.suppress(OSError):
+                columns, rows = os.get_terminal_size(0)
+                self._child.resize(rows, columns)
+
+    def lose_pane(self) -> None:
+        self.has_pane = False
+        self._to_pane.clear()
+
+    def _take_output(self, fd: int) -> bool:
+        data = _read(fd)
+        if data:
+            stream = self._outputs[fd]
+            self._log.write(stream, data)
+            self._show(data if stream == wire.TERMINAL else data.replace(b"\n", b"\r\n"))
+            for follower in self._followers:
+                with contextlib.suppress(OSError):
+                    follower.send(b".")
+        elif data is not None:
+            del self._outputs[fd]
+        return bool(data)
+
+    def _show(self, data: bytes) -> None:
+        if self.has_pane and len(self._to_pane) < PANE_BACKLOG:
+            self._to_pane += data
+
+    def _take_keys(self) -> None:
+        keys = _read(0)
+        if keys == b"":
+            self.lose_pane()
+        elif keys:
+            if self._driver or self._driver_due:
+                keys = TERMINAL_REPLY.sub(b"", keys)  # the client's terminal answers the command's queries
+            if self._child.input == self._child.terminal:
+                self._to_child += keys
+            else:
+                _write(self._child.terminal, keys)  # Ctrl-C still works
+
+    def _accept(self) -> None:
+        client = self._listener.accept()[0]
+        if host.peer_uid(client) == os.getuid():
+            client.setblocking(False)
+            self._clients[client] = wire.Frames()
+        else:
+            client.close()
+
+    def _hear(self, client: socket.socket) -> None:
+        chunk = _read(client.fileno())
+        if chunk == b"":
+            del self._clients[client]
+            self._followers.discard(client)
+            client.close()
+            if client is self._driver:
+                self._lose_driver()
+            return
+        for kind, data in self._clients[client].feed(chunk or b""):
+            if kind == wire.FOLLOW:
+                self._followers.add(client)
+                if data:
+                    self._driver, self._driver_due = client, None
+                with contextlib.suppress(OSError):
+                    client.send(b".")
+            elif kind == wire.INPUT and self._input_open:
+                self._to_child += data
+            elif kind == wire.END_OF_INPUT:
+                self._input_ends = True
+            elif kind == wire.RESIZE:
+                self._child.resize(*json.loads(data))
+
+    def _lose_driver(self) -> None:
+        self._driver = self._driver_due = None
+        self._input_ends = True
+        self.follow_pane_size()
+
+    def _flush(self) -> None:
+        if self._driver_due and time.monotonic() > self._driver_due:
+            self._lose_driver()
+        for fd, pending in ((0, self._to_pane), (self._child.input, self._to_child)):
+            if pending:
+                del pending[: _write(fd, pending)]
+        if self._input_ends and self._input_open and not self._to_child and self._child.input != self._child.terminal:
+            self._input_open = False
+            os.close(self._child.input)
+
+
+def _read(fd: int) -> bytes | None:
+    """None if there is nothing yet, and empty at the end."""
+    try:
+        return os.read(fd, CHUNK)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
+
+
+def _write(fd: int, data: bytes | bytearray) -> int:
+    """How many bytes are dealt with. All are, if nobody will ever read them."""
+    try:
+        return os.write(fd, data)
+    except BlockingIOError:
+        return 0
+    except OSError:
+        return len(data)

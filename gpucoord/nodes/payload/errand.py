@@ -1,0 +1,167 @@
+"""What a client does on a node with the user's own access: leave a job file, read a log, find a session."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import socket
+import subprocess
+import threading
+from typing import Any
+
+from . import files, host, wire
+from .files import MAIN, Run
+from .joblog import LogReader
+
+# These describe the terminal or the login that the command was typed in, not the job.
+OF_THE_TERMINAL = ("TMUX", "TMUX_PANE", "STY", "WINDOW", "COLUMNS", "LINES", "OLDPWD", "SHLVL", "_", "SSH_TTY")
+# These are wrong on any other machine, so the node's own values are used.
+OF_THE_MACHINE = (
+    *("HOME", "USER", "LOGNAME", "HOSTNAME", "HOST", "DISPLAY", "XAUTHORITY", "TMUX_TMPDIR", "KRB5CCNAME"),
+    *("XDG_RUNTIME_DIR", "XDG_STATE_HOME", "XDG_SESSION_ID", "DBUS_SESSION_BUS_ADDRESS", "GPUCOORD_CLUSTER"),
+    *("SSH_AUTH_SOCK", "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION"),
+)
+
+
+def stage(token: str, node: str, job: dict[str, Any], proof: Any, otherwise: str, dry_run: bool) -> dict[str, Any]:
+    """Check that the job can run here, and write its file.
+
+    `proof` shows that its directory is the client's own; None if the client is on this node. Without that,
+    `otherwise` says what to do: "refuse", take the "path" as it is, or use the "login" environment in
+    `job["chdir"]` or the home.
+    """
+    directory, env = job["directory"], job["env"]
+    shared = bool(directory) and _is_same_directory(directory, proof)
+    if not shared and otherwise == "refuse":
+        return {"problem": "it does not share this directory", "unshared": True}
+    if not shared and otherwise == "login":
+        directory = os.path.join(os.path.expanduser("~"), os.path.expanduser(job["chdir"] or ""))
+        directory, env = os.path.normpath(directory), _login_environment()
+        env.update((name, value) for name, value in job["env"].items() if name == "TERM")
+    elif proof is not None:
+        env = {name: value for name, value in env.items() if name not in OF_THE_MACHINE}
+        env.update((name, os.environ[name]) for name in OF_THE_MACHINE if name in os.environ)
+    env = dict({name: value for name, value in env.items() if name not in OF_THE_TERMINAL}, **job["extra_env"])
+
+    if not os.path.isdir(directory) or not os.access(directory, os.X_OK):
+        return {"problem": f"there is no directory {directory} to enter"}
+    problem = job["command"] and _check_command(job["command"][0], directory, env)
+    if problem:
+        return {"problem": problem}
+    if not dry_run:
+        path = files.job_path(token, node)
+        files.make_private_dir(os.path.dirname(path))
+        kept = {key: job[key] for key in ("command", "umask", "foreground")}
+        files.write(path, json.dumps(dict(kept, directory=directory, env=env)))
+    return {"directory": directory, "shared": shared}
+
+
+def _is_same_directory(directory: str, proof: Any) -> bool:
+    try:
+        # Opening it makes an NFS client ask the server again.
+        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return False
+    try:
+        if proof is None:
+            return True
+        if "marker" in proof:
+            return os.path.lexists(os.path.join(directory, proof["marker"]))
+        stat = os.fstat(fd)
+        return bool([stat.st_ino, stat.st_ctime_ns] == proof["stat"])
+    finally:
+        os.close(fd)
+
+
+def _login_environment() -> dict[str, str]:
+    shell, marker = host.login_shell(), "GPUCOORD-ENVIRONMENT"
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        output = subprocess.run(
+            ["-" + os.path.basename(shell), "-c", f"echo {marker}; exec env -0"],
+            executable=shell,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=15,
+        ).stdout
+        pairs = (entry.partition("=") for entry in os.fsdecode(output).partition(marker + "\n")[2].split("\0"))
+        return {name: value for name, equals, value in pairs if equals} or dict(os.environ)
+    return dict(os.environ)
+
+
+def _check_command(program: str, directory: str, env: dict[str, str]) -> str | None:
+    search = os.pathsep.join(os.path.join(directory, entry) for entry in os.get_exec_path(env))
+    beside = os.path.join(directory, program)
+    if shutil.which(beside if "/" in program else program, path=search):
+        return None
+    if os.path.isfile(beside):
+        if os.access(beside, os.X_OK):
+            return f"{program} is not on the PATH: write ./{program}"
+        return f"{program} is not executable: put its interpreter before it, or `chmod +x` it"
+    if "=" in program.partition(" ")[0]:
+        return "the command starts with a variable: set that with --env NAME=VALUE"
+    if " " in program:
+        return f"there is no command {program!r}: give its words separately, or use `bash -c '...'`"
+    return f"there is no command {program!r}: check its spelling and your PATH"
+
+
+def discard(token: str, node: str) -> dict[str, Any]:
+    files.remove(files.job_path(token, node))
+    return {}
+
+
+def interrupt(token: str, node: str, attempt: int, signal: int) -> dict[str, Any]:
+    Run.of(token, node, attempt).ask_to_stop("stopped", signal)
+    return {}
+
+
+def locate(token: str, node: str, attempt: int) -> dict[str, Any]:
+    run = Run.of(token, node, attempt)
+    lease = run.read("lease.json")
+    if not lease or not run.live_windows():
+        return {}
+    return {"tmux": shutil.which("tmux"), "socket": lease["tmux_socket"], "session": lease["session"]}
+
+
+def output(token: str, node: str, attempt: int, offset: int, follow: bool, drive: bool) -> dict[str, Any] | None:
+    """Send the log as frames, then an EXIT frame. With `drive`, frames from the client go to the job."""
+    run = Run.of(token, node, attempt)
+    log = LogReader(run, MAIN, offset)
+    line = run.connect(MAIN) if follow else None
+    if line:
+        with contextlib.suppress(OSError):
+            line.sendall(wire.frame(wire.FOLLOW, b"drive" if drive else b""))
+    wire.send()
+    threading.Thread(target=_forward_input, args=(line,), daemon=True).start()
+    while True:
+        goes_on = follow and run.is_live(MAIN)
+        for stream, data in log.new_output():
+            wire.write_all(1, wire.frame(stream, data))
+        if not goes_on:
+            wire.write_all(1, wire.frame(wire.EXIT, json.dumps(run.read(f"{MAIN}.exit") or {}).encode()))
+            return None
+        if select.select([line] if line else [], [], [], 1)[0] and line:
+            with contextlib.suppress(OSError):
+                line.recv(65536)
+
+
+def _forward_input(line: socket.socket | None) -> None:
+    for chunk in iter(lambda: os.read(0, 65536), b""):
+        if line:
+            with contextlib.suppress(OSError):
+                line.sendall(chunk)
+    os._exit(0)  # the client is gone
+
+
+def main(verb: str, args: dict[str, Any], state_home: str | None) -> None:
+    if state_home:
+        os.environ["XDG_STATE_HOME"] = state_home
+    verbs: dict[str, Any] = {call.__name__: call for call in (stage, discard, interrupt, locate, output)}
+    try:
+        answer = verbs[verb](**args)
+    except OSError as error:
+        answer = {"failed": f"{error.strerror}: {error.filename}" if error.filename else str(error)}
+    if answer is not None:
+        wire.send(**answer)

@@ -1,0 +1,137 @@
+"""A lease's files on a node. The gate, the supervisors and the client share nothing else.
+
+jobs/TOKEN.NODE.json          the command, directory and environment; from the client; goes with the lease
+runs/TOKEN.NODE.ATTEMPT/
+    lease.json                from the gate: what was granted, and where its tmux session is
+    orders.json               from the gate: the strict limit, kill_after, the latest notice
+    stop                      a link whose target is "CAUSE SIGNAL"
+    over                      the lease has ended; shells that are still open see no GPU
+    WINDOW.window             from each window's supervisor: who it is. The first window is `main`
+    WINDOW.exit               how that window's command ended
+    WINDOW.log, .streams      every byte of its output, and where that changes stream
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import socket
+from typing import Any
+
+from . import host, procs
+
+MAIN = "main"
+
+
+def job_path(token: str, node: str) -> str:
+    return os.path.join(host.state_dir(), "jobs", f"{_key(token, node)}.json")
+
+
+def _key(token: str, node: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{32}", token) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", node):
+        raise ValueError("malformed token or node name")
+    return f"{token}.{node}"
+
+
+def make_private_dir(path: str) -> None:
+    os.makedirs(host.state_dir(), mode=0o700, exist_ok=True)
+    os.makedirs(path, mode=0o700, exist_ok=True)
+
+
+def read_json(path: str) -> Any:
+    """None if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            return json.load(file)
+    except FileNotFoundError:
+        return None
+
+
+def write(path: str, content: str, replace: bool = True) -> bool:
+    """Make a private file appear whole. Without `replace` only one writer wins, and the others get False."""
+    partial = f"{path}.{os.urandom(4).hex()}.partial"
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content.encode("utf-8", "surrogateescape"))
+        (os.replace if replace else os.link)(partial, path)
+    except FileExistsError:
+        return False
+    finally:
+        remove(partial)
+    return True
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+class Run:
+    """One attempt to run one lease on one node."""
+
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+
+    @classmethod
+    def of(cls, token: str, node: str, attempt: int) -> Run:
+        return cls(os.path.join(host.state_dir(), "runs", f"{_key(token, node)}.{attempt:d}"))
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.directory, name)
+
+    def read(self, name: str) -> Any:
+        try:
+            return read_json(self.path(name))
+        except ValueError:  # power was lost before it reached the disk
+            return {}
+
+    def write(self, name: str, value: object, replace: bool = True) -> bool:
+        return write(self.path(name), json.dumps(value), replace)
+
+    @property
+    def is_over(self) -> bool:
+        return os.path.exists(self.path("over"))
+
+    def mark_over(self) -> None:
+        with open(self.path("over"), "a"):
+            self.nudge()
+
+    def ask_to_stop(self, cause: str, signal: int) -> None:
+        """The first request stands. It is a link, which needs no free block, so it works on a full disk."""
+        if not self.is_over:
+            with contextlib.suppress(FileExistsError):
+                os.symlink(f"{cause} {signal:d}", self.path("stop"))
+            self.nudge()
+
+    def stop_request(self) -> tuple[str, int] | None:
+        try:
+            cause, signal = os.readlink(self.path("stop")).split()
+        except FileNotFoundError:
+            return None
+        return cause, int(signal)
+
+    def is_live(self, window: str) -> bool:
+        identity = (self.read(f"{window}.window") or {}).get("process")
+        return identity is not None and procs.is_alive(identity) and not os.path.exists(self.path(f"{window}.exit"))
+
+    def live_windows(self) -> list[str]:
+        names = (name[: -len(".window")] for name in os.listdir(self.directory) if name.endswith(".window"))
+        return sorted(filter(self.is_live, names))
+
+    def connect(self, window: str) -> socket.socket | None:
+        """A line to a window's supervisor, which closes when that ends. Connecting makes it reread its orders."""
+        connection = socket.socket(socket.AF_UNIX)
+        with contextlib.suppress(OSError, KeyError):
+            connection.settimeout(1)
+            connection.connect("\0" + (self.read(f"{window}.window") or {})["socket"])
+            connection.settimeout(None)
+            if host.peer_uid(connection) == os.getuid():
+                return connection
+        connection.close()
+        return None
+
+    def nudge(self) -> None:
+        for connection in filter(None, map(self.connect, self.live_windows())):
+            connection.close()

@@ -1,0 +1,49 @@
+"""Facts about the machine and the account that this code runs as."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import socket
+import struct
+
+
+def state_dir() -> str:
+    base = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "gpucoord")
+
+
+def cluster_name(default: str = "default") -> str:
+    return os.environ.get("GPUCOORD_CLUSTER") or default
+
+
+def socket_name(cluster: str) -> str:
+    """The well-known socket of whoever manages this machine. Abstract: no path to protect or clean up."""
+    return "\0gpucoord/" + cluster
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def login_shell() -> str:
+    return os.environ.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell or "/bin/sh"
+
+
+def peer_uid(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return int(struct.unpack("iII", credentials)[1])
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+def seat() -> dict[str, str]:
+    """Where this process is. With the same `machine`, pids agree; with the same `files`, paths do too."""
+    machine = " ".join([socket.gethostname(), boot_id(), os.readlink("/proc/self/ns/pid")])
+    return {"machine": machine, "files": f"{machine} {os.readlink('/proc/self/ns/mnt')}", "state_dir": state_dir()}

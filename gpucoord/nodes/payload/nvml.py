@@ -1,0 +1,149 @@
+"""Reading GPUs with NVML, through pynvml."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml as nv
+
+from . import health
+from .health import DriverError
+from .procs import program_name
+
+MIB = 2**20
+FAULTS = {nv.NVML_ERROR_GPU_IS_LOST: health.LOST, nv.NVML_ERROR_RESET_REQUIRED: health.NEEDS_RESET}
+NO_RECOVERY_NEEDED = (0, 3, 5)  # none, drain peer-to-peer traffic, recover an IMEX domain
+RECOVERY_ACTION_FIELD = 230
+SCRAMBLED_PIDS = ((535, 43), (535, 86))  # these drivers lay out the process list differently
+
+
+class Nvml:
+    def __init__(self) -> None:
+        self._driver: str | None = None
+
+    def read(self) -> dict[str, Any]:
+        try:
+            if self._driver is None:
+                self._open()
+            gpus = [_gpu(index) for index in range(nv.nvmlDeviceGetCount())]
+        except (nv.NVMLError, nv.NVMLLibraryMismatchError) as error:
+            self.close()
+            raise DriverError(f"NVML: {error}") from None
+        if not gpus:
+            raise DriverError("NVML lists no GPU")
+        return {"source": "nvml", "driver": self._driver, "gpus": gpus}
+
+    def close(self) -> None:
+        """An open handle can block a GPU reset or a driver upgrade."""
+        if self._driver is not None:
+            self._driver = None
+            _optional(nv.nvmlShutdown)
+
+    def _open(self) -> None:
+        nv.nvmlInit()
+        driver = self._driver = _optional(nv.nvmlSystemGetDriverVersion) or ""
+        if SCRAMBLED_PIDS[0] <= tuple(int(part) for part in driver.split(".") if part.isdigit()) < SCRAMBLED_PIDS[1]:
+            self.close()
+            raise DriverError(f'driver {driver} gives NVML wrong process ids: set probe = "auto" or "smi"')
+
+
+def _gpu(index: int) -> dict[str, Any]:
+    gpu: dict[str, Any] = {"index": index}
+    try:
+        handle = nv.nvmlDeviceGetHandleByIndex(index)
+        gpu["uuid"] = nv.nvmlDeviceGetUUID(handle)
+        gpu.update(_readings(handle))
+    except nv.NVMLError as error:
+        if error.value in (nv.NVML_ERROR_FUNCTION_NOT_FOUND, nv.NVML_ERROR_LIB_RM_VERSION_MISMATCH):
+            raise  # about the driver, not about this GPU
+        gpu["fault"] = FAULTS.get(error.value, f"cannot be read: {error}")
+    return gpu
+
+
+def _readings(handle: object) -> dict[str, Any]:
+    # Version 1 of this call counts the driver's own reserve as used.
+    memory, no_memory = _essential(nv.nvmlDeviceGetMemoryInfo, handle, nv.nvmlMemory_v2)
+    processes, no_processes = _essential(_processes, handle)
+    utilization = _optional(nv.nvmlDeviceGetUtilizationRates, handle)
+    pci = _optional(nv.nvmlDeviceGetPciInfo, handle)
+    power = _optional(nv.nvmlDeviceGetPowerUsage, handle)
+    limit = _optional(nv.nvmlDeviceGetEnforcedPowerLimit, handle)
+    return {
+        "name": _optional(nv.nvmlDeviceGetName, handle),
+        "bus_id": pci and pci.busId,
+        "minor": _optional(nv.nvmlDeviceGetMinorNumber, handle),
+        "memory_total_mib": memory and memory.total // MIB,
+        "memory_used_mib": memory and memory.used // MIB,
+        "utilization_pct": utilization and utilization.gpu,
+        "temperature_c": _optional(nv.nvmlDeviceGetTemperature, handle, nv.NVML_TEMPERATURE_GPU),
+        "power_w": power and power / 1000,
+        "power_limit_w": limit and limit / 1000,
+        "fault": _fault(handle),
+        "blind": health.blindness(no_memory, no_processes),
+        "mig_instances": _mig_instances(handle),
+        "drives_display": bool(_optional(nv.nvmlDeviceGetDisplayActive, handle)),
+        "processes": processes or [],
+    }
+
+
+def _processes(handle: object) -> list[dict[str, Any]]:
+    listings = {
+        "M": _optional(nv.nvmlDeviceGetMPSComputeRunningProcesses, handle) or [],
+        "C": nv.nvmlDeviceGetComputeRunningProcesses_v3(handle),
+        "G": _optional(nv.nvmlDeviceGetGraphicsRunningProcesses_v3, handle) or [],
+    }
+    found: dict[int, dict[str, Any]] = {}
+    for letter, listing in listings.items():
+        for process in listing:
+            if process.pid in found:
+                found[process.pid]["type"] += "+" + letter
+            else:
+                memory = process.usedGpuMemory and process.usedGpuMemory // MIB
+                name = program_name(_optional(nv.nvmlSystemGetProcessName, process.pid) or "")
+                found[process.pid] = {"pid": process.pid, "type": letter, "name": name, "memory_mib": memory}
+    return list(found.values())
+
+
+def _fault(handle: object) -> str | None:
+    _, _, remap_pending, remap_failed = _optional(nv.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
+    recovery = _optional(nv.nvmlDeviceGetFieldValues, handle, [RECOVERY_ACTION_FIELD])
+    needs_recovery = recovery and not recovery[0].nvmlReturn and recovery[0].value.uiVal not in NO_RECOVERY_NEEDED
+    if remap_pending or needs_recovery:
+        return health.NEEDS_RESET
+    if remap_failed:
+        return health.WORN_OUT
+    if _optional(nv.nvmlDeviceGetTotalEccErrors, handle, nv.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nv.NVML_VOLATILE_ECC):
+        return health.MEMORY_ERRORS
+    prohibited = _optional(nv.nvmlDeviceGetComputeMode, handle) == nv.NVML_COMPUTEMODE_PROHIBITED
+    return health.PROHIBITED if prohibited else None
+
+
+def _mig_instances(handle: object) -> int | None:
+    current, _ = _optional(nv.nvmlDeviceGetMigMode, handle) or (None, None)
+    if current != nv.NVML_DEVICE_MIG_ENABLE:
+        return None
+    slots = range(_optional(nv.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    return sum(_optional(nv.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) is not None for slot in slots)
+
+
+def _optional(call: Callable[..., Any], *arguments: object) -> Any:
+    """The call's result, or None where this card or driver has none."""
+    try:
+        return call(*arguments)
+    except nv.NVMLError as error:
+        if error.value in FAULTS and arguments:
+            raise
+        return None
+    except (nv.NVMLLibraryMismatchError, UnicodeDecodeError):
+        return None
+
+
+def _essential(call: Callable[..., Any], *arguments: object) -> tuple[Any, str | None]:
+    """The call's result, or why there is none."""
+    try:
+        return call(*arguments), None
+    except nv.NVMLError as error:
+        if error.value in (*FAULTS, nv.NVML_ERROR_FUNCTION_NOT_FOUND):
+            raise
+        return None, health.UNSUPPORTED if error.value == nv.NVML_ERROR_NOT_SUPPORTED else str(error)

@@ -1,0 +1,82 @@
+"""Processes, read from /proc."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterable
+
+from .host import boot_id, user_name
+
+SHELLS = ("bash", "zsh", "fish", "sh", "dash", "ksh", "tcsh", "csh")
+
+
+class Stat:
+    def __init__(self, pid: int) -> None:
+        with open(f"/proc/{pid}/stat", errors="replace") as file:
+            head, _, tail = file.read().rpartition(") ")
+        fields = tail.split()
+        if not fields:
+            raise ProcessLookupError(pid)
+        self.pid = pid
+        self.name = head.partition("(")[2]
+        # A process whose first thread has ended shows as a zombie while its other threads work on.
+        self.dead = fields[0] in "ZX" and int(fields[17]) <= 1
+        self.parent = int(fields[1])
+        self.started = int(fields[19])
+        self.ignored_signals = int(fields[30])
+
+    @property
+    def is_interactive_shell(self) -> bool:
+        """Shells with job control ignore TTOU. They ignore TERM as well, and leave on HUP."""
+        return self.name in SHELLS and bool(self.ignored_signals >> (signal.SIGTTOU - 1) & 1)
+
+
+def identify(pid: int) -> str:
+    """A name for this process that no later process, and no later boot, will share."""
+    return f"{boot_id()}:{pid}:{Stat(pid).started}"
+
+
+def is_alive(identity: str) -> bool:
+    boot, pid, started = identity.split(":")
+    try:
+        stat = Stat(int(pid))
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return boot == boot_id() and stat.started == int(started) and not stat.dead
+
+
+def owner(pid: int) -> str | None:
+    """None if the process has gone, or is hidden by `hidepid`."""
+    try:
+        with open(f"/proc/{pid}/status", errors="replace") as file:
+            return next((user_name(int(line.split()[1])) for line in file if line.startswith("Uid:")), None)
+    except OSError:
+        return None
+
+
+def program_name(command_line: str) -> str:
+    """The driver may give a whole command line, secrets included. Teammates see the program's name only."""
+    words = command_line.split()
+    return words[0].rsplit("/", 1)[-1][:64] if words else "?"
+
+
+def descendants() -> list[Stat]:
+    children: dict[int, list[Stat]] = {}
+    for entry in os.listdir("/proc"):
+        if entry.isdigit():
+            with contextlib.suppress(OSError):
+                stat = Stat(int(entry))
+                children.setdefault(stat.parent, []).append(stat)
+    found = children.pop(os.getpid(), [])
+    for stat in found:  # grows as it goes
+        found.extend(children.pop(stat.pid, []))
+    return [stat for stat in found if not stat.dead]
+
+
+def send_signal(processes: Iterable[Stat], *signals: int) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            for number in signals:
+                os.kill(process.pid, number)

@@ -1,0 +1,201 @@
+"""The supervisor: runs one tmux window's command, and needs neither tmux nor the coordinator to see it through.
+
+It is a subreaper, so whatever the command starts stays its descendant, however it detaches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from typing import Any
+
+from . import files, host, procs, shellrc, sweep
+from .child import Child
+from .console import Console
+from .files import MAIN, Run
+from .joblog import LogWriter
+
+PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
+LEFTOVER_GRACE_S = 2  # for a `tee` or an upload to finish after the command has
+EXIT_RECORD_SIZE = 1024
+
+
+class Supervisor:
+    def __init__(self, run: Run, window: str, listener: socket.socket) -> None:
+        self._run, self._window = run, window
+        self._lease = run.read("lease.json")
+        self._is_job = window == MAIN and not self._lease["shell"]
+        self._orders = run.read("orders.json")
+        self._log = LogWriter(run, window)
+        self._sweep: sweep.Sweep | None = None
+        self._outcome = "exited"
+        self._ended_at: float | None = None
+        self._signals: set[int] = set()
+        self._told_over = False
+
+        job = files.read_json(self._lease["job"])
+        if job is None and self._is_job:
+            raise OSError(f"its job file {self._lease['job']} is gone")
+        self._child = self._prepare_child(job or {})
+        self._console = Console(self._child, self._log, listener, self._catch_signals(), bool(self._foreground))
+        self._console.follow_pane_size()
+
+    def _prepare_child(self, job: dict[str, Any]) -> Child:
+        self._foreground = job.get("foreground") if self._is_job else None
+        env = dict(job.get("env", os.environ), **self._lease["variables"])
+        if not self._foreground:
+            env["TERM"] = os.environ.get("TERM", "screen")
+        directory = env["PWD"] = job.get("directory") or os.path.expanduser("~")
+        if self._is_job:
+            command = job["command"]
+        else:
+            env.update((name, os.environ[name]) for name in ("TMUX", "TMUX_PANE") if name in os.environ)
+            shell = env["SHELL"] if os.access(env.get("SHELL", ""), os.X_OK) else host.login_shell()
+            command = shellrc.shell_command(self._run, shell, env, self._lease["variables"], login="env" not in job)
+        if "umask" in job:
+            os.umask(job["umask"])
+        with contextlib.suppress(OSError):
+            os.chdir(directory)  # where tmux thinks the pane is
+        child = Child(command, directory, env, self._foreground["on_terminal"] if self._foreground else [True] * 3)
+        if self._is_job:
+            child.adjust_for_job(echo=not self._foreground or self._foreground["raw"])
+        if self._foreground:
+            child.resize(*self._foreground["size"])
+        return child
+
+    def _catch_signals(self) -> int:
+        wakeup, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGWINCH, signal.SIGHUP):
+            signal.signal(number, lambda number, _: self._signals.add(number))
+        return wakeup
+
+    def see_through(self) -> dict[str, Any]:
+        """Run the command to its end, and say how that was."""
+        if self._run.stop_request() and not self._run.is_over:
+            return {"outcome": "stopped"}
+        self._child.start()
+        self._reread_orders()
+        while not self._is_finished():
+            if self._console.pump(self._next_look_s()):
+                self._reread_orders()
+            self._react()
+        self._console.drain()
+        status = self._child.status
+        killer = os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None
+        remarks = []
+        if self._sweep and self._sweep.found and self._outcome == "exited":
+            remarks.append(f"stopped what it left running ({len(self._sweep.found)} found)")
+        if self._log.lost_bytes:
+            remarks.append(f"{self._log.lost_bytes} bytes of its output could not be written to the log")
+        return {
+            "outcome": self._outcome,
+            "exit_code": None if status is None else 128 + killer if killer else os.WEXITSTATUS(status),
+            "signal": killer,
+            "detail": "; ".join(remarks) or None,
+            "lost_bytes": self._log.lost_bytes,
+        }
+
+    def _is_finished(self) -> bool:
+        if self._child.all_gone:
+            return True
+        if self._sweep:
+            return self._sweep.has_given_up
+        # What somebody left under nohup when they closed their shell is theirs to keep.
+        return self._child.status is not None and not self._is_job
+
+    def _next_look_s(self) -> float:
+        if self._sweep or self._ended_at:
+            return sweep.STEP_S
+        return max(0.0, min(5.0, self._seconds_left()))
+
+    def _seconds_left(self) -> float:
+        stop_at = None if self._told_over else self._orders.get("stop_at")
+        return float("inf") if stop_at is None else float(stop_at) - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+    def _react(self) -> None:
+        signals, self._signals = self._signals, set()
+        self._child.reap()
+        if signal.SIGWINCH in signals:
+            self._console.follow_pane_size()
+        if signal.SIGHUP in signals:
+            self._console.lose_pane()
+            # A job outlives its pane. A shell that nobody can type into is hung up, as tmux would.
+            if not self._is_job and not self._sweep:
+                self._signal_command(signal.SIGHUP)
+        if self._sweep:
+            self._sweep.step()
+        elif self._child.status is not None:
+            self._ended_at = self._ended_at or time.monotonic()
+            if self._is_job and time.monotonic() - self._ended_at > LEFTOVER_GRACE_S:
+                self._begin_sweep("exited", signal.SIGTERM)
+        elif self._seconds_left() <= 0:
+            self._reread_orders()  # it may just have been extended
+            if self._seconds_left() <= 0 and not self._sweep:
+                self._console.announce(f"lease {self._lease['id']} has reached its strict time limit")
+                with contextlib.suppress(OSError):
+                    self._run.ask_to_stop("timed_out", signal.SIGTERM)
+                self._begin_sweep("timed_out", signal.SIGTERM)
+
+    def _reread_orders(self) -> None:
+        try:
+            orders, stop, is_over = self._run.read("orders.json"), self._run.stop_request(), self._run.is_over
+        except OSError:
+            return  # a home on NFS can be away for a while, and the job may not need it
+        if orders:
+            if orders.get("notice_at") != self._orders.get("notice_at"):
+                self._console.announce(orders["notice"])
+            self._orders = orders
+        if is_over:
+            if not self._told_over and not self._is_job:
+                self._signal_command(signal.SIGURG)
+            self._told_over = True
+        elif stop and not self._sweep:
+            self._child.reap()
+            self._begin_sweep(stop[0] if self._child.status is None else "exited", stop[1])
+
+    def _begin_sweep(self, outcome: str, first_signal: int) -> None:
+        self._outcome = outcome
+        self._sweep = sweep.Sweep(self._child, first_signal, self._orders["kill_after"])
+
+    def _signal_command(self, number: int) -> None:
+        if self._child.pid and self._child.status is None:
+            with contextlib.suppress(OSError):
+                os.kill(self._child.pid, number)
+
+
+def main() -> None:
+    run = Run(sys.argv[1])
+    window = sys.argv[2] if len(sys.argv) > 2 else f"window-{os.getpid()}"
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # `pkill python` is meant for the job, and somebody must live to record its end.
+    libc.prctl(PR_SET_NAME, b"gpu-supervisor", 0, 0, 0)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+    name = f"gpucoord-window/{os.urandom(12).hex()}"
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("\0" + name)
+    listener.listen(64)
+    # Take the room for the exit record now, because the disk may be full by then.
+    pending = run.path(f"{window}.pending")
+    files.write(pending, " " * EXIT_RECORD_SIZE)
+    record: dict[str, Any] = {}
+    try:
+        supervisor = Supervisor(run, window, listener)
+    except (OSError, ValueError) as error:
+        record = {"outcome": "broken", "detail": f"could not start: {error}"[:150]}
+    if not run.write(f"{window}.window", {"process": procs.identify(os.getpid()), "socket": name}, replace=False):
+        return  # the gate has given up on this start
+    record = record or supervisor.see_through()
+    with open(pending, "r+") as file:
+        json.dump(record, file)
+    os.rename(pending, run.path(f"{window}.exit"))

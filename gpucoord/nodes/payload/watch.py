@@ -1,0 +1,95 @@
+"""How the gate learns what became of a lease. It calls one lost only on proof."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from typing import Any
+
+from . import files, host, procs
+from .files import MAIN, Run
+
+
+class Watch:
+    line: socket.socket | None = None  # becomes readable when there may be news; without one, poll
+    poll_s = 0.5
+    lingers = False  # whether to go on watching once the coordinator has ended the lease
+
+    def check(self) -> dict[str, Any] | None:
+        """News for the coordinator, if there is any."""
+        raise NotImplementedError
+
+
+class HolderWatch(Watch):
+    """A lease that ends with somebody's shell or notebook."""
+
+    def __init__(self, identity: str) -> None:
+        procs.is_alive(identity)  # refuses a malformed one now
+        self._identity = identity
+
+    def check(self) -> dict[str, Any] | None:
+        return None if procs.is_alive(self._identity) else {"outcome": "exited"}
+
+
+class SessionWatch(Watch):
+    """A lease in tmux. If it has not started within `patience` seconds, it never will: `failure` says why."""
+
+    poll_s = 0.005
+    lingers = True
+
+    def __init__(self, run: Run, patience: float = 0, failure: str | None = None) -> None:
+        self._run = run
+        self._deadline = time.monotonic() + patience
+        self._unstarted = {"outcome": "broken", "detail": failure} if failure else {"outcome": "unstarted"}
+        self._told_running = False
+
+    def check(self) -> dict[str, Any] | None:
+        if self.line:
+            self.line.close()
+            self.line = None
+        main = self._run.read(f"{MAIN}.window")
+        if main is None:
+            if self._told_running:
+                return {"outcome": "lost", "detail": "its files on the node were deleted"}
+            return self._unstarted if time.monotonic() >= self._deadline and self._bar_start() else None
+        if "outcome" in main:
+            return dict(main)
+        window = self._window_that_keeps_it()
+        if window is None:
+            return self._ending(main)
+        self.line = self._run.connect(window)
+        self.poll_s = Watch.poll_s if self._told_running else self.poll_s
+        news, self._told_running = None if self._told_running else {"outcome": "running"}, True
+        return news
+
+    def _bar_start(self) -> bool:
+        """Take the main window's place, so that a supervisor which comes late starts nothing."""
+        try:
+            files.make_private_dir(self._run.directory)
+            return self._run.write(f"{MAIN}.window", self._unstarted, replace=False)
+        except OSError:
+            return True  # a supervisor cannot write here either
+
+    def _window_that_keeps_it(self) -> str | None:
+        """A job's lease ends with the job; a reservation, or a stop, with the last window."""
+        live = self._run.live_windows()
+        if MAIN in live:
+            return MAIN
+        waits_for_all = (self._run.read("lease.json") or {}).get("shell") or self._run.stop_request()
+        return live[0] if live and waits_for_all and not self._run.is_over else None
+
+    def _ending(self, main: dict[str, Any]) -> dict[str, Any]:
+        with contextlib.suppress(OSError):
+            self._run.mark_over()
+        exit_record = self._run.read(f"{MAIN}.exit")
+        if not exit_record:
+            rebooted = not main.get("process", "").startswith(host.boot_id())
+            return {"outcome": "lost", "detail": "the node rebooted" if rebooted else "its supervisor was killed"}
+        news = {key: exit_record.get(key) for key in ("outcome", "exit_code", "signal", "detail")}
+        stop = self._run.stop_request()
+        if stop and (self._run.read("lease.json") or {}).get("shell"):
+            news["outcome"] = stop[0]  # its first window may have closed long before
+        exits = (self._run.path(name) for name in os.listdir(self._run.directory) if name.endswith(".exit"))
+        return dict(news, seconds_ago=max(0.0, time.time() - max(map(os.path.getmtime, exits))))

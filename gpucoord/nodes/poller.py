@@ -1,0 +1,203 @@
+"""One node, as the coordinator has it: a link that is kept up, a probe that is polled, a gate that is given orders."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from gpucoord.model.errors import GpuError
+from gpucoord.model.orders import Order, Outcome, Report
+from gpucoord.model.reading import Reading
+from gpucoord.model.settings import CoordinatorSettings, NodeSpec
+from gpucoord.model.snapshot import NodeState
+from gpucoord.model.units import format_duration
+from gpucoord.nodes import bundle
+from gpucoord.nodes.link import Link, LinkDown, LoginRefused, Program, open_link
+from gpucoord.nodes.payload import host
+from gpucoord.nodes.relay import Relay
+
+LAGGING_S = 1.0
+SLOW_S = 3.0
+log = logging.getLogger(__name__)
+
+
+class Coordination(Protocol):
+    """What a poller needs of the coordinator."""
+
+    greeting: dict[str, Any]
+
+    def newest_lease(self) -> int: ...
+    def is_drained(self, node: str) -> bool: ...
+    def watch_orders(self, node: str) -> list[Order]: ...
+    def next_order(self, node: str) -> tuple[int, Order] | None: ...
+    def order_done(self, order_id: int) -> None: ...
+    def report(self, report: Report) -> None: ...
+    def wake(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Sample:
+    reading: Reading
+    received: float  # on the monotonic clock
+    took_s: float
+    newest_lease_seen: int
+    endings_seen: int
+
+
+async def start_gate(link: Link, node: str) -> tuple[Program, dict[str, Any]]:
+    """The gate, and the facts about the node that it opens with."""
+    gate = await link.start("gate", node=node, supervisor=bundle.script("supervisor", on_channel=False))
+    return gate, await gate.receive()
+
+
+async def start_probe(link: Link, spec: NodeSpec, settings: CoordinatorSettings, greeting: dict[str, Any]) -> Program:
+    return await link.start(
+        "probe",
+        node=spec.name,
+        method=spec.probe,
+        timeout=settings.timeout,
+        patience=settings.poll + 2 * settings.timeout,
+        cluster=host.cluster_name(),
+        greeting=greeting,
+    )
+
+
+class Poller:
+    def __init__(self, spec: NodeSpec, settings: CoordinatorSettings, coordinator: Coordination) -> None:
+        self.spec, self.settings, self._coordinator = spec, settings, coordinator
+        self.created = time.monotonic()
+        self.facts: dict[str, Any] = {}
+        self.sample: Sample | None = None
+        self._trouble: tuple[NodeState, str] | None = (NodeState.CONNECTING, "no reading yet")
+        self._asked: float | None = None  # when the reading that is awaited was asked for
+        self._ordered: float | None = None  # likewise an order
+        self._endings = 0
+        self._reread, self._new_orders = asyncio.Event(), asyncio.Event()
+
+    def reread(self) -> None:
+        """Ask for a reading now. One that is already on its way counts: the next cycle asks again if need be."""
+        if self._asked is None:
+            self._reread.set()
+
+    def outdate(self) -> None:
+        """A lease has ended, so only readings that are asked for from now on show whether its GPUs are clear."""
+        self._endings += 1
+        self._reread.set()
+
+    def deliver_orders(self) -> None:
+        self._new_orders.set()
+
+    @property
+    def outdated(self) -> bool:
+        return self.sample is not None and self.sample.endings_seen < self._endings
+
+    @property
+    def lagging(self) -> bool:
+        return _since(self._asked) > LAGGING_S or _since(self._ordered) > SLOW_S
+
+    def condition(self) -> tuple[NodeState, str | None]:
+        # A dead link is noticed before this, so the silence is the node's own.
+        if _since(self._asked) > self.settings.timeout:
+            return NodeState.ERROR, f"no reading for {format_duration(_since(self._asked))}: the driver may be wedged"
+        if _since(self._ordered) > 2 * self.settings.timeout:
+            return NodeState.ERROR, "it does not carry out orders: its home directory may be hanging"
+        if self._trouble:
+            return self._trouble
+        if _since(self._asked) > SLOW_S:
+            return NodeState.UP, f"slow: no answer for {format_duration(_since(self._asked))}"
+        if self.sample and self.sample.took_s > SLOW_S:
+            return NodeState.UP, f"slow: a reading takes {format_duration(self.sample.took_s)}"
+        return NodeState.UP, None
+
+    async def run(self) -> None:
+        pause = 0.25
+        while True:
+            began, longest_pause = time.monotonic(), 5.0
+            try:
+                await self._session()
+            except* Exception as errors:
+                error = errors.exceptions[0]
+                if not isinstance(error, GpuError):
+                    log.error("%s: unexpected failure", self.spec.name, exc_info=error)
+                self._trouble = (NodeState.UNREACHABLE if isinstance(error, LinkDown) else NodeState.ERROR, str(error))
+                longest_pause = 120.0 if isinstance(error, LoginRefused) else longest_pause
+            self._asked = self._ordered = None
+            self._coordinator.wake()
+            pause = 0.25 if _since(began) > 60 else min(2 * pause, longest_pause)
+            await asyncio.sleep(pause)
+
+    async def _session(self) -> None:
+        async with open_link(self.spec, self.settings.timeout) as link:
+            gate, self.facts = await start_gate(link, self.spec.name)
+            probe = await start_probe(link, self.spec, self.settings, self._coordinator.greeting)
+            readings: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+            answers: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._hear_probe(probe, readings, Relay(probe, tasks)))
+                tasks.create_task(self._hear_gate(gate, answers))
+                # First, so that a start which the last link may have lost is settled before it could be repeated.
+                for order in self._coordinator.watch_orders(self.spec.name):
+                    await self._give(order, gate, answers)
+                tasks.create_task(self._poll(probe, readings))
+                tasks.create_task(self._give_orders(gate, answers))
+
+    async def _poll(self, probe: Program, readings: asyncio.Queue[dict[str, Any]]) -> None:
+        while True:
+            self._reread.clear()
+            asked = self._asked = time.monotonic()
+            seen = self._coordinator.newest_lease(), self._endings
+            probe.send(let_go=self._coordinator.is_drained(self.spec.name))
+            answer = await readings.get()
+            self._asked = None
+            if "error" in answer:
+                self._trouble = (NodeState.ERROR, answer["error"])
+            else:
+                self._trouble = None
+                self.sample = Sample(Reading.from_json(answer["reading"]), time.monotonic(), _since(asked), *seen)
+            self._coordinator.wake()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self.settings.poll):
+                    await self._reread.wait()
+
+    async def _give_orders(self, gate: Program, answers: asyncio.Queue[dict[str, Any]]) -> None:
+        while True:
+            self._new_orders.clear()
+            while pending := self._coordinator.next_order(self.spec.name):
+                await self._give(pending[1], gate, answers)
+                self._coordinator.order_done(pending[0])
+            await self._new_orders.wait()
+
+    async def _give(self, order: Order, gate: Program, answers: asyncio.Queue[dict[str, Any]]) -> None:
+        args = dict(order.args)
+        if "stop_at" in args:  # the node's clock may differ from ours
+            stop_at = args.pop("stop_at")
+            args["seconds_left"] = None if stop_at is None else stop_at - time.time()
+        self._ordered = time.monotonic()
+        gate.send(verb=order.verb, token=order.token, attempt=order.attempt, args=args)
+        answer = await answers.get()
+        self._ordered = None
+        if "failed" in answer:
+            raise GpuError(answer["failed"])
+
+    async def _hear_probe(self, probe: Program, readings: asyncio.Queue[dict[str, Any]], relay: Relay) -> None:
+        while True:
+            message = await probe.receive()
+            if "client" in message:
+                await relay.forward(**message)
+            else:
+                readings.put_nowait(message)
+
+    async def _hear_gate(self, gate: Program, answers: asyncio.Queue[dict[str, Any]]) -> None:
+        while True:
+            message = await gate.receive()
+            if news := message.get("report"):
+                at = time.time() - news.pop("seconds_ago", 0)
+                self._coordinator.report(Report(**news | {"outcome": Outcome(news["outcome"]), "at": at}))
+            else:
+                answers.put_nowait(message)
+
+
+def _since(moment: float | None) -> float:
+    return 0.0 if moment is None else time.monotonic() - moment

@@ -1,0 +1,45 @@
+"""A one-off look at nodes, over the same kind of link that the coordinator keeps."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpucoord.model.errors import GpuError
+from gpucoord.model.reading import Reading
+from gpucoord.model.settings import CoordinatorSettings, NodeSpec
+from gpucoord.nodes.link import open_link
+from gpucoord.nodes.poller import start_gate, start_probe
+
+
+@dataclass(frozen=True)
+class Survey:
+    spec: NodeSpec
+    problem: str | None = None
+    reading: Reading | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def survey(specs: Sequence[NodeSpec], settings: CoordinatorSettings, coordinator_id: str) -> list[Survey]:
+    """A node that the coordinator with this id already manages is no problem. Another's is."""
+
+    async def look_at_all() -> list[Survey]:
+        return await asyncio.gather(*(_look_at(spec, settings, coordinator_id) for spec in specs))
+
+    return asyncio.run(look_at_all())
+
+
+async def _look_at(spec: NodeSpec, settings: CoordinatorSettings, coordinator_id: str) -> Survey:
+    try:
+        async with open_link(spec, settings.timeout) as link, asyncio.timeout(4 * settings.timeout):
+            _, facts = await start_gate(link, spec.name)
+            probe = await start_probe(link, spec, settings, {"id": coordinator_id, "visiting": True})
+            probe.send(let_go=True)
+            answer = await probe.receive()
+    except GpuError as error:
+        return Survey(spec, str(error))
+    except TimeoutError:
+        return Survey(spec, "it gives no reading: the driver may be wedged")
+    if "error" in answer:
+        return Survey(spec, answer["error"])
+    return Survey(spec, None, Reading.from_json(answer["reading"]), facts | {"carrier": link.carrier})
