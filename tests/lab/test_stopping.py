@@ -1,0 +1,152 @@
+"""Release, time limits, and what the supervisor withstands."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.cluster import UNTIL_DONE
+from tests.support.waiting import eventually, is_running
+
+SIX_KINDS_OF_CHILD = """
+sleep 600 & echo $! >> pids
+nohup sleep 600 >/dev/null 2>&1 & echo $! >> pids
+setsid sleep 600 & echo $! >> pids
+(setsid sh -c 'sleep 600 & echo $! >> pids' &)
+env -i sleep 600 & echo $! >> pids
+(trap '' TERM HUP; exec sleep 600) & echo $! >> pids
+until [ $(wc -l < pids) = 6 ]; do sleep 0.02; done
+echo yes > ready
+"""
+
+
+def test_release_leaves_no_child_and_touches_nothing_else(cluster):
+    lease = cluster.detach("run", "--on", "n2", "--", "sh", "-c", SIX_KINDS_OF_CHILD + "wait")
+    neighbour = cluster.hold("--on", "n2")
+    trespasser = cluster.work_by_hand("n2", 0, env={"GPU_LEASE_ID": lease})
+    cluster.written("ready")
+
+    cluster.gpu("release", lease)
+
+    assert cluster.reaches(lease, "released")["exit_code"] == 143
+    assert [pid for pid in cluster.written("pids").split() if is_running(pid)] == []
+    assert trespasser.poll() is None
+    assert is_running(cluster.written(f"started.{neighbour}"))
+    assert cluster.states("n2") == ["unleased", "leased"]
+    eventually(lambda: cluster.tmux("n2", "ls", "-F", "#S") == f"gpu-{neighbour}\n")
+
+
+def test_what_a_job_leaves_running_is_stopped_and_reported(cluster):
+    result = cluster.gpu("run", "--", "sh", "-c", SIX_KINDS_OF_CHILD)
+    assert "stopped what it left running (6 found)" in result.stderr
+    assert [pid for pid in cluster.written("pids").split() if is_running(pid)] == []
+
+
+def test_a_job_gets_term_first_and_kill_if_it_stays(cluster):
+    lease = cluster.detach("run", "--", "sh", "-c", f"trap 'echo saved > checkpoint' TERM; {UNTIL_DONE[-1]}")
+    cluster.written(f"started.{lease}")
+    cluster.gpu("cancel")
+    assert cluster.written("checkpoint") == "saved"
+    assert cluster.reaches(lease, "released")["signal"] == signal.SIGKILL
+
+
+def test_release_with_no_id_never_guesses(cluster):
+    assert "no lease" in cluster.gpu("release", code=1).stderr
+    one, two = cluster.hold("-g", "4"), cluster.hold("-g", "4")
+    assert f"gpu release {one}" in cluster.gpu("release", code=2).stderr
+    cluster.gpu("release", one, "99", code=2)
+    assert cluster.lease(one)["state"] == "running"
+
+    cluster.gpu("release", "--all")
+    assert cluster.reaches(two, "released")["started_at"] is None
+    cluster.reaches(one, "released")
+    three = cluster.hold()
+    assert "already ended" in cluster.gpu("release", env={"GPU_LEASE_ID": one}).stderr
+    assert cluster.lease(three)["state"] == "running"
+
+
+def test_a_strict_limit_holds_with_the_coordinator_down(cluster):
+    result = cluster.gpu("run", "-d", "-t", "4s", "--strict", "--", *UNTIL_DONE)
+    assert "for 4s, then it is stopped" in result.stderr
+    pid = cluster.written("started.1")
+    cluster.kill_coordinator()
+    eventually(lambda: not is_running(pid))
+    cluster.restart_coordinator()
+    assert cluster.reaches("1", "expired")["exit_code"] == 143
+
+
+def test_extending_moves_a_strict_limit(cluster):
+    extended = cluster.hold("-t", "6s", "--strict")
+    assert "left" in cluster.gpu("extend", "1h").stdout
+    witness = cluster.hold("-t", "6s", "--strict")
+    cluster.reaches(witness, "expired")
+    assert is_running(cluster.written(f"started.{extended}"))
+    assert "too late" in cluster.gpu("extend", witness, "1h", code=1).stderr
+
+
+def test_a_job_past_a_plain_limit_is_told_and_keeps_running(cluster):
+    lease = cluster.hold("-t", "1s")
+    eventually(lambda: f"gpu extend {lease}" in cluster.tmux("n1", "capture-pane", "-pJ", "-t", f"=gpu-{lease}:"))
+    assert (cluster.lease(lease)["state"], cluster.lease(lease)["overtime"]) == ("running", True)
+    cluster.gpu("extend", lease, "1h")
+    assert cluster.lease(lease)["overtime"] is False
+
+
+def test_a_job_outlives_its_tmux_server(cluster):
+    lease = cluster.detach("run", "--", "sh", "-c", f"{UNTIL_DONE[-1]}; echo after; exit 5")
+    cluster.written(f"started.{lease}")
+    server = cluster.tmux("n1", "display", "-p", "#{pid}")
+    cluster.tmux("n1", "kill-server")
+    eventually(lambda: not is_running(server))
+    cluster.gpu("run", "--", "true")
+    cluster.finish()
+    cluster.gpu("wait", lease, code=5)
+    assert cluster.gpu("logs", lease).stdout == "after\n"
+
+
+def test_a_stalled_tmux_server_does_not_stall_the_job(cluster):
+    lease = cluster.detach("run", "--", "sh", "-c", f"{UNTIL_DONE[-1]}; seq 500000")
+    os.kill(int(cluster.tmux("n1", "display", "-p", "#{pid}")), signal.SIGSTOP)
+    cluster.finish()
+    cluster.gpu("wait", lease)
+    assert cluster.gpu("logs", lease).stdout.count("\n") == 500000
+
+
+def test_a_huge_paste_that_the_job_never_reads_harms_nothing(cluster):
+    lease = cluster.hold()
+    (cluster.project / "paste").write_text("x" * 79 * 4000)
+    cluster.tmux("n1", "load-buffer", "paste", ";", "paste-buffer", "-t", f"=gpu-{lease}:")
+    cluster.gpu("release", lease)
+    assert cluster.reaches(lease, "released")["exit_code"] == 143
+
+
+def test_a_killed_supervisor_is_proof_that_the_lease_is_lost(cluster):
+    lease = cluster.hold()
+    os.kill(int(cluster.tmux("n1", "display", "-p", "-t", f"=gpu-{lease}:", "#{pane_pid}")), signal.SIGKILL)
+    assert cluster.reaches(lease, "lost")["reason"] == "its supervisor was killed"
+    cluster.gpu("wait", lease, code=1)
+
+
+@pytest.mark.parametrize("first_line", ["", "no-such-command\n"], ids=["hostile", "broken"])
+def test_a_users_tmux_config_cannot_lose_a_job(lab, first_line):
+    lab.boot(n1=2)
+    settings = ["destroy-unattached on", "exit-unattached on", "remain-on-exit on", "base-index 1", "prefix C-a"]
+    (lab.nodes["n1"].home / ".tmux.conf").write_text(first_line + "".join(f"set -g {line}\n" for line in settings))
+    lab.serve()
+    lease = lab.hold()
+    lab.written(f"started.{lease}")
+    assert lab.tmux("n1", "ls", "-F", "#S") == f"gpu-{lease}\n"
+    assert first_line or lab.tmux("n1", "show", "-gv", "prefix") == "C-a\n"
+    lab.finish()
+    lab.gpu("wait", lease)
+    eventually(lambda: lab.tmux("n1", "ls") == "")
+
+
+def test_a_full_disk_costs_the_log_and_not_the_job_or_its_exit_code(lab):
+    lab.add_node("n2", 1).sshd.launcher = lab.own_disk_at(lab.root / "n2/home", size="1m")
+    lab.boot(n1=1).serve()
+    lease = lab.detach("run", "--on", "n2", "--", "sh", "-c", f"seq 500000; {UNTIL_DONE[-1]}; exit 4")
+    lab.written(f"started.{lease}")
+    lab.finish()
+    lab.gpu("wait", lease, code=4)
+    assert "bytes are missing" in lab.gpu("logs", lease).stderr

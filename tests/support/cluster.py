@@ -1,0 +1,165 @@
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from gpucoord.demo import driver
+from gpucoord.demo.lab import Lab
+from gpucoord.nodes.payload import procs
+from tests.support.terminal import Terminal
+from tests.support.waiting import eventually, is_running
+
+# Runs until the test makes the file `done`, and says when it has begun.
+UNTIL_DONE = ["sh", "-c", "echo $$ > started.$GPU_LEASE_ID; until [ -e done ]; do sleep 0.05; done"]
+
+
+class Cluster(Lab):
+    """The lab, as seen by somebody who is logged in on its first node."""
+
+    def __init__(self, python, nvml):
+        super().__init__(python)
+        self._nvml = nvml
+        self._children = []
+
+    def login_env(self, name, home):
+        return super().login_env(name, home) | {"LD_LIBRARY_PATH": self._nvml, "LANG": "C.UTF-8", "TERM": "screen"}
+
+    def own_disk_at(self, path, size="64m"):
+        """A launcher for a node's sshd, which gives that node an empty disk of its own at this path."""
+        if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+            pytest.skip("a node with its own disk needs a mount namespace, and so root")
+        return ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size={size} none "$0" && exec "$@"', str(path)]
+
+    def boot(self, **gpus):
+        for name, count in gpus.items():
+            self.add_node(name, count)
+        self.start()
+        self.env = self.user_env(next(iter(gpus)))
+        self.config = Path(self.env["HOME"], ".config/gpucoord/config.toml")
+        return self
+
+    def configure(self, coordinator="", policy="", nodes=None, each_node=""):
+        """Quicker than the defaults, so that tests of time need little of it."""
+        text = f'[coordinator]\npoll = "0.3s"\n{coordinator}\n[policy]\nkill_after = "2s"\n{policy}\n'
+        text += "".join(f"[nodes.{name}]\n{each_node}\n" for name in nodes or self.nodes)
+        self.config.parent.mkdir(parents=True, exist_ok=True)
+        driver.replace_file(str(self.config), text)
+
+    def serve(self, **settings):
+        self.configure(**settings)
+        self.restart_coordinator()
+        return self
+
+    def restart_coordinator(self):
+        self.gpu("serve", "-d")
+        eventually(lambda: all(node["state"] != "connecting" for node in self.status()["nodes"]), self.status)
+
+    def kill_coordinator(self):
+        pid = self.status()["coordinator"]["pid"]
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: not is_running(pid))
+
+    def spawn(self, *words, env=None, cwd=None, **streams):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+        process = subprocess.Popen(
+            words, env=self.env | (env or {}), cwd=cwd or self.project, start_new_session=True, **streams
+        )
+        self._children.append(process)
+        return process
+
+    def run(self, *words, code=0, input=None, **options):
+        process = self.spawn(*words, **options, **({} if input is None else {"stdin": subprocess.PIPE}))
+        out, err = process.communicate(input, timeout=90)
+        result = subprocess.CompletedProcess(words, process.returncode, os.fsdecode(out), os.fsdecode(err))
+        assert "Traceback" not in result.stderr, result.stderr
+        assert code is None or result.returncode == code, result
+        return result
+
+    def gpu(self, *words, **options):
+        return self.run("gpu", *words, **options)
+
+    def json(self, *words, **options):
+        return json.loads(self.gpu(*words, "--json", **options).stdout)
+
+    def status(self):
+        return self.json("status")
+
+    def node(self, name):
+        return next(node for node in self.status()["nodes"] if node["name"] == name)
+
+    def states(self, name):
+        return [gpu["state"] for gpu in self.node(name)["gpus"]]
+
+    def lease(self, lease_id):
+        return self.json("show", lease_id)
+
+    def detach(self, verb, *words, **options):
+        return self.gpu(verb, "-d", *words, **options).stdout.strip()
+
+    def hold(self, *flags):
+        """A job that runs until `finish`."""
+        return self.detach("run", *flags, "--", *UNTIL_DONE)
+
+    def finish(self):
+        (self.project / "done").touch()
+
+    def written(self, name):
+        """What a job wrote to a file in the project, once it has."""
+        path = self.project / name
+        return eventually(lambda: path.exists() and path.read_text().strip(), lambda: f"{name} being written")
+
+    def reaches(self, lease_id, state):
+        return eventually(lambda: (it := self.lease(lease_id))["state"] == state and it, lambda: self.lease(lease_id))
+
+    def node_reaches(self, name, state):
+        return eventually(lambda: (it := self.node(name))["state"] == state and it, lambda: self.node(name))
+
+    def gpus_reach(self, name, states):
+        eventually(lambda: self.states(name) == states, lambda: self.node(name))
+
+    def work_by_hand(self, node, index, mib=5000, kind="C", name="python", **options):
+        process = self.spawn("sleep", "600", **options)
+        driver.add_process(str(self.nodes[node].driver), process.pid, index, mib, kind, name)
+        return process
+
+    def set_gpu(self, node, index, fault="ok", unlisted=0):
+        folder = str(self.nodes[node].driver)
+        gpus = driver.read_gpus(folder)
+        gpus[index][2:4] = str(unlisted), fault
+        driver.replace_file(f"{folder}/gpus", "".join(" ".join(gpu) + "\n" for gpu in gpus))
+
+    def signal_sshd(self, node, number):
+        """The node's sshd and its connections: KILL cuts the links, and STOP freezes them."""
+        pids = [self.nodes[node].sshd.process.pid]
+        for stat in procs.descendants():
+            if stat.parent in pids and stat.name.startswith("sshd"):
+                pids.append(stat.pid)
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        if number == signal.SIGKILL:
+            self.nodes[node].sshd.process.wait()
+
+    def tmux(self, node, *words, code=0):
+        return self.run("tmux", "-L", "gpu", *words, env=self.nodes[node].env, code=code).stdout
+
+    def state_dir(self, node):
+        return self.nodes[node].home / ".local/state/gpucoord"
+
+    def job_files(self):
+        return [path for node in self.nodes for path in self.state_dir(node).glob("jobs/*")]
+
+    def terminal(self, env=None, **options):
+        return Terminal(self.root, self.env | (env or {}), self.project, **options)
+
+    def close(self):
+        logs = "".join(path.read_text() for path in self.root.glob("**/coordinator*.log"))
+        super().close()
+        for process in self._children:
+            with process:
+                process.kill()
+        assert "Traceback" not in logs, logs
