@@ -67,7 +67,7 @@ def enrol(specs: Sequence[NodeSpec], connection: Connection | None) -> None:
     specs = [listed.get(spec.name, spec) for spec in specs]
     coordinator_id = connection.greeting["id"] if connection else ""
     surveys = survey(specs, settings.coordinator, coordinator_id)
-    if is_interactive() and any([_ask_about_host_key(found) for found in surveys]):
+    if is_interactive() and sum(map(_ask_about_host_key, surveys)):
         surveys = survey(specs, settings.coordinator, coordinator_id)
     for found in surveys:
         if found.problem:

@@ -13,11 +13,11 @@ def enter(tracker: Tracker) -> int:
     node = tracker.node()
     found = node.ask("locate", **tracker.files)
     if not found:
-        raise GpuError(f"lease {tracker.id} has no session any more; `gpu logs {tracker.id}` prints its output")
+        raise GpuError(f"lease {tracker.id} has no tmux session any more; `gpu logs {tracker.id}` prints its output")
     # Inside this very server, a second client would nest one session in another.
     is_inside = node.is_direct and os.environ.get("TMUX", "").partition(",")[0] == found["socket"]
     verb = "switch-client" if is_inside else "attach-session"
-    words = [found["tmux"], "-u", "-S", found["socket"], verb, "-t", f"={found['session']}"]
+    words = [found["tmux"], "-u", "-S", found["socket"], verb, "-t", found["session"]]
     env = {name: value for name, value in os.environ.items() if is_inside or name != "TMUX"}
     code = subprocess.run(node.command(words, terminal=True), env=env).returncode
     is_open = code != 0 or bool(node.ask("locate", **tracker.files))

@@ -21,7 +21,7 @@ class Submission:
         self._connection = connection
         self._token = os.urandom(16).hex()
         self._staging: Staging | None = None
-        self.request = replace(request, name=_storable(request.name), note=_storable(request.note))
+        self.request = request
         self.outlook = self.preview()  # first: it waits for nodes that are still connecting
         self._routes = connection.call("routes")
         here = node_here(self._routes)
@@ -81,7 +81,7 @@ class Submission:
             raise
         # A node that did not answer may have written the file all the same.
         self.request = replace(self.request, staged=(*staging.ready, *staging.unreached))
-        if job.command is None:
+        if job.command is None and not job.chdir and not job.env:
             return  # a shell can open anywhere, if need be in the home
         ruled_out = dict.fromkeys((*down, *staging.unreached), "it was not answering when the job was submitted")
         ruled_out |= {name: why for name, why in staging.refusals.items() if name not in staging.unreached}
@@ -94,8 +94,3 @@ class Submission:
             raise staging.refusal()
         ruled_out = {name: printable(why) for name, why in ruled_out.items() if name not in staging.ready}
         self.request = replace(self.request, nodes=tuple(staging.ready), ruled_out=ruled_out)
-
-
-def _storable(text: str | None) -> str | None:
-    """Bytes that are not UTF-8 cannot go into the ledger."""
-    return text and text.encode(errors="replace").decode()

@@ -11,6 +11,7 @@ from gpucoord.model.errors import GpuError, NoRoom, Unreachable
 
 Tell = Callable[[str], None]
 RETRY_S = 0.25
+QUIET_S = 30  # behind many short jobs, the reason changes all the time
 
 
 class Tracker:
@@ -19,6 +20,7 @@ class Tracker:
     def __init__(self, connection: Connection, tracking: dict[str, Any], tell: Tell, attends: bool = False) -> None:
         self._connection, self._tracking, self._tell, self._attends = connection, tracking, tell, attends
         self._told: str | None = None
+        self._told_at = 0.0
 
     @classmethod
     def find(cls, connection: Connection, lease_id: str, tell: Tell) -> "Tracker":
@@ -105,9 +107,9 @@ class Tracker:
 
     def _tell_news(self) -> None:
         news = self.blocked or self.node_trouble
-        if news and news != self._told:
+        if news and news != self._told and (not self._told or time.monotonic() - self._told_at > QUIET_S):
             self._tell(f"lease {self.id} waits: {news}")
-        self._told = news or self._told
+            self._told, self._told_at = news, time.monotonic()
 
     def _await_progress(self) -> None:
         is_down = False

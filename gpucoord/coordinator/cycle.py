@@ -42,7 +42,11 @@ class Coordinator:
         try:
             while True:
                 self._woken.clear()
-                self.cycle()
+                try:
+                    self.cycle()
+                except Exception:  # stay up: `gpu release` may be what puts it right
+                    log.exception("a cycle failed")
+                    await asyncio.sleep(5 * TICK_S)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(QUEUE_TICK_S if self.waits else TICK_S):
                         await self._woken.wait()

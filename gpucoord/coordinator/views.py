@@ -33,7 +33,7 @@ def lease_view(lease: Lease, waits: Mapping[int, Wait]) -> dict[str, Any]:
         "exit_code": lease.exit_code,
         "signal": lease.signal,
         "reason": wait.reason if wait else lease.reason,
-        "position": list(waits).index(lease.id) + 1 if wait else None,
+        "position": wait.position if wait else None,
         "eta": None,
     }
 

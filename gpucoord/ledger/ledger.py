@@ -121,7 +121,9 @@ class Ledger:
                 self._db.commit()
             finally:
                 self._db.rollback()
-        except sqlite3.OperationalError as error:
+        except sqlite3.IntegrityError:
+            raise  # a bug, and not the disk
+        except sqlite3.DatabaseError as error:
             raise GpuError(f"cannot write the ledger: {error}. Nothing was changed; check its disk") from None
 
     def _write(self, lease: Lease) -> None:

@@ -35,7 +35,8 @@ class GpuReading:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**dict(data, processes=tuple(Process(**process) for process in data.get("processes", ()))))
+        processes = tuple(Process(**process) for process in data.get("processes", ()))
+        return cls(**{key: value for key, value in data.items() if key != "processes"}, processes=processes)
 
 
 @dataclass(frozen=True)

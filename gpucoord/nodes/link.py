@@ -217,12 +217,12 @@ def _known_hosts(paths: list[str]) -> asyncssh.SSHKnownHosts:
 
 
 def _proxy_command(target: SshTarget) -> list[str] | None:
-    if command := target.get("proxycommand"):
-        return ["/bin/sh", "-c", f"exec {target.expand(command)} 2>/dev/null"]
-    if not target.get("proxyjump"):
-        return None
-    *earlier, last = target.get("proxyjump").split(",")
-    config = target.words[target.words.index("-F") :][:2] if "-F" in target.words else []
-    hop = ["ssh", *config, "-o", "BatchMode=yes", *(["-J", ",".join(earlier)] if earlier else [])]
-    hop += ["-W", f"[{target.get('hostname')}]:{target.get('port')}", f"ssh://{last}"]
-    return ["/bin/sh", "-c", f"exec {shlex.join(hop)} 2>/dev/null"]
+    command = target.expand(target.get("proxycommand"))
+    if not command and target.get("proxyjump"):
+        *earlier, last = target.get("proxyjump").split(",")
+        hop = ["ssh", *(target.words[target.words.index("-F") :][:2] if "-F" in target.words else [])]
+        hop += ["-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=10"]
+        hop += ["-J", ",".join(earlier)] if earlier else []
+        command = shlex.join([*hop, "-W", f"[{target.get('hostname')}]:{target.get('port')}", f"ssh://{last}"])
+    # asyncssh takes a proxy's standard error for SSH traffic, and its closing for a hang-up. So a shell holds it.
+    return ["/bin/sh", "-c", f"({command}\n) 2>/dev/null; exit"] if command else None

@@ -12,6 +12,7 @@ from gpucoord.model.orders import Order, Outcome, Report
 from gpucoord.model.reading import Reading
 from gpucoord.model.settings import CoordinatorSettings, NodeSpec
 from gpucoord.model.snapshot import NodeState
+from gpucoord.model.text import printable
 from gpucoord.model.units import format_duration
 from gpucoord.nodes import bundle
 from gpucoord.nodes.link import Link, LinkDown, LoginRefused, Program, open_link
@@ -104,7 +105,7 @@ class Poller:
         if _since(self._ordered) > 2 * self.settings.timeout:
             return NodeState.ERROR, "it does not carry out orders: its home directory may be hanging"
         if self._trouble:
-            return self._trouble
+            return self._trouble[0], printable(self._trouble[1])
         if _since(self._asked) > SLOW_S:
             return NodeState.UP, f"slow: no answer for {format_duration(_since(self._asked))}"
         if self.sample and self.sample.took_s > SLOW_S:
@@ -194,6 +195,7 @@ class Poller:
             message = await gate.receive()
             if news := message.get("report"):
                 at = time.time() - news.pop("seconds_ago", 0)
+                news["detail"] = news.get("detail") and printable(news["detail"])
                 self._coordinator.report(Report(**news | {"outcome": Outcome(news["outcome"]), "at": at}))
             else:
                 answers.put_nowait(message)

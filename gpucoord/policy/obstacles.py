@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from gpucoord.model.lease import Lease
 from gpucoord.model.request import Request
 from gpucoord.model.snapshot import GpuState, Node, NodeState
-from gpucoord.model.text import commas
+from gpucoord.model.text import commas, printable
 from gpucoord.policy.placement import candidates, fit, wanted
 
 
@@ -17,7 +17,7 @@ def explain(request: Request, nodes: Sequence[Node], taken: Mapping[str, Lease])
         for node in nodes
         if node.name in request.ruled_out and fit(request, node, taken)
     ]
-    return "; ".join(clauses) or "no node in the config can run it any more"
+    return printable("; ".join(clauses)) or "no node in the config can run it any more"
 
 
 def _obstacle(request: Request, node: Node, taken: Mapping[str, Lease]) -> str:

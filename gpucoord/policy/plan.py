@@ -1,5 +1,6 @@
 """The scheduler: what should change, given how things are."""
 
+import math
 from dataclasses import dataclass, field
 
 from gpucoord.model.lease import Lease, State
@@ -16,6 +17,7 @@ FRESH_S = 1.0
 
 @dataclass(frozen=True)
 class Wait:
+    position: int
     reason: str
     spots: tuple[Spot, ...] = ()  # it fits in these, best first, and needs only a fresh reading
 
@@ -23,8 +25,11 @@ class Wait:
 @dataclass
 class Plan:
     changes: list[Change] = field(default_factory=list)
-    waits: dict[int, Wait] = field(default_factory=dict)  # by lease id, in the order of the queue
+    waits: dict[int, Wait] = field(default_factory=dict)  # by lease id
     reread: set[str] = field(default_factory=set)  # nodes to read now, ahead of their timer
+
+    def keep_waiting(self, lease: Lease, reason: str, spots: tuple[Spot, ...] = ()) -> None:
+        self.waits[lease.id] = Wait(len(self.waits) + 1, reason, spots)
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
@@ -32,48 +37,53 @@ def plan(snapshot: Snapshot, now: float) -> Plan:
     for lease in snapshot.leases:
         if lease.holding and (change := advance(lease, snapshot, now)):
             result.changes.append(change)
+
     # GPUs given back above stay taken here: they are granted again only after a later reading.
     taken = snapshot.holders()
-    for lease in snapshot.leases:
-        if lease.state is State.QUEUED:
-            _serve(lease, snapshot, taken, result, now)
+    blocked: dict[object, str] = {}  # a long queue is mostly one request, repeated
+    for lease in (lease for lease in snapshot.leases if lease.state is State.QUEUED):
+        request = lease.request
+        shape = (request.kind, request.gpus, request.gpu_ids, request.nodes, *request.ruled_out.items(), len(taken))
+        if now >= snapshot.deserted.get(lease.id, math.inf):
+            result.changes.append(steps.end(lease, State.RELEASED, now, "the command that waited for it is gone"))
+        elif shape not in blocked and (spot := place(request, snapshot.nodes, taken)):
+            holder = _offer(lease, spot, snapshot, taken, result, now)
+            taken.update((gpu.uuid, holder) for gpu in spot.gpus)
+        else:
+            reason = blocked.get(shape) or explain(request, snapshot.nodes, taken)
+            if _gives_up(lease, snapshot, result, now):
+                result.changes.append(steps.end(lease, State.EXPIRED, now, reason))
+                continue
+            result.keep_waiting(lease, reason)
+            if shape not in blocked and request.kind is not Kind.ADOPTED:
+                _keep_its_place(lease, candidates(request, snapshot.nodes), taken)
+            blocked[shape] = reason
     return result
 
 
-def _serve(lease: Lease, snapshot: Snapshot, taken: dict[str, Lease], result: Plan, now: float) -> None:
-    """Grant, drop or keep one request. What it gets or waits for is added to `taken`."""
-    request = lease.request
-    deserted_until = snapshot.deserted.get(lease.id)
-    if deserted_until is not None and now >= deserted_until:
-        result.changes.append(steps.end(lease, State.RELEASED, now, "the command that waited for it is gone"))
-        return
+def _offer(lease: Lease, spot: Spot, snapshot: Snapshot, taken: dict[str, Lease], result: Plan, now: float) -> Lease:
+    """Grant the spot, or say what must happen first. Returns the lease as it will be."""
+    if lease.id in snapshot.deserted:
+        result.keep_waiting(lease, "its `gpu` command has yet to reconnect")
+    elif _is_fresh_for(lease, spot.node):
+        result.changes.append(steps.grant(lease, spot, snapshot.policy, now))
+        return result.changes[-1].lease
+    else:
+        others = (node for node in candidates(lease.request, snapshot.nodes) if node is not spot.node)
+        spots = (spot, *filter(None, (fit(lease.request, node, taken) for node in others)))
+        result.keep_waiting(lease, f"checking that {spot.node.name} is still clear", spots)
+        result.reread.add(spot.node.name)
+    return lease
 
-    nodes = candidates(request, snapshot.nodes)
-    if spot := place(request, nodes, taken):
-        if deserted_until is not None:
-            result.waits[lease.id] = Wait("waiting for its `gpu` command to reconnect")
-        elif _is_fresh_for(lease, spot.node):
-            change = steps.grant(lease, spot, snapshot.policy, now)
-            result.changes.append(change)
-            lease = change.lease
-        else:
-            others = filter(None, (fit(request, node, taken) for node in nodes if node is not spot.node))
-            result.waits[lease.id] = Wait(f"checking that {spot.node.name} is still clear", (spot, *others))
-            result.reread.add(spot.node.name)
-        taken.update((gpu.uuid, lease) for gpu in spot.gpus)
-        return
 
-    reason = explain(request, snapshot.nodes, taken)
-    if request.wait_s is not None and now >= lease.submitted_at + request.wait_s:
-        # Before saying no, look again: what was in the way may just have gone.
-        unread = [n.name for n in nodes if n.state is NodeState.UP and not n.lagging and not _has_seen(lease, n)]
-        if not unread:
-            result.changes.append(steps.end(lease, State.EXPIRED, now, reason))
-            return
-        result.reread.update(unread)
-    result.waits[lease.id] = Wait(reason)
-    if request.kind is not Kind.ADOPTED:
-        _keep_its_place(lease, nodes, taken)
+def _gives_up(lease: Lease, snapshot: Snapshot, result: Plan, now: float) -> bool:
+    if lease.request.wait_s is None or now < lease.submitted_at + lease.request.wait_s:
+        return False
+    # Before saying no, look again: what was in the way may just have gone.
+    prompt = (n for n in candidates(lease.request, snapshot.nodes) if n.state is NodeState.UP and not n.lagging)
+    unread = [node.name for node in prompt if not _has_seen(lease, node)]
+    result.reread.update(unread)
+    return not unread
 
 
 def _keep_its_place(lease: Lease, nodes: list[Node], taken: dict[str, Lease]) -> None:

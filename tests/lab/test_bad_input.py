@@ -26,7 +26,7 @@ REFUSALS = [
     ("run --on n2 -- no-such-program", "on n2, there is no command"),
     ("run -- train.py", "not executable"),
     ("run -- SEED=1 python", "--env"),
-    ("reserve --export -d", "leave out -d"),
+    ("reserve --on n2 --chdir missing", "on n2, there is no directory"),
     ("reserve --adopt -g 2", "leave out -g"),
     ("reserve --chdir missing", "no directory missing"),
     ("show 99", "no lease '99'"),

@@ -8,6 +8,8 @@ import socket
 import sqlite3
 from pathlib import Path
 
+import pytest
+
 from gpucoord.nodes.payload import host
 from tests.support.cluster import UNTIL_DONE
 from tests.support.waiting import eventually, is_running
@@ -149,3 +151,24 @@ def test_nonsense_on_the_socket_is_refused_and_harms_nobody(cluster):
             noisy.sendall(request + b"\n")
             assert json.loads(lines.readline())["code"] == 2
         cluster.gpu("run", "--", "true")
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="another account needs root")
+@pytest.mark.parametrize("node", ["n1", "n2"], ids=["the coordinator", "a node's probe"])
+def test_another_account_gets_a_greeting_and_nothing_done(cluster, node):
+    lease = cluster.hold()
+    name = host.socket_name(cluster.nodes[node].env["GPUCOORD_CLUSTER"])
+    intruder = f"""
+import contextlib, socket
+line = socket.socket(socket.AF_UNIX)
+line.connect({name!r})
+print(line.recv(4096))
+with contextlib.suppress(OSError):
+    line.sendall(b'{{"op": "release", "lease": "{lease}"}}\\n')
+    while chunk := line.recv(4096):
+        print(chunk)
+"""
+    heard = cluster.run("/usr/bin/python3", "-c", intruder, user="nobody", cwd="/").stdout
+    assert "address" in heard
+    assert "result" not in heard
+    assert cluster.lease(lease)["state"] == "running"

@@ -48,7 +48,7 @@ def test_releasing_an_exported_lease_signals_nothing(cluster):
 
 def test_a_failed_export_fails_its_eval(cluster):
     cluster.hold("--on", "n1", "-g", "4")
-    for flags, code in [("--no-wait", 75), ("-g 99", 2), ("--no-such-flag", 2), ("--on n2", 2)]:
+    for flags, code in [("--no-wait", 75), ("-g 99", 2), ("--no-such-flag", 2), ("--on n2", 2), ("-d", 2)]:
         result = cluster.run("sh", "-c", f'eval "$(gpu reserve --export {flags})" && echo went on', code=code)
         assert result.stdout == ""
 

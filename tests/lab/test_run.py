@@ -153,10 +153,10 @@ def test_a_directory_that_goes_while_the_job_waits_fails_it_loudly(cluster):
 
 
 def test_with_no_config_this_machines_gpus_are_used(lab):
-    lab.boot(solo=2)
+    lab.boot(solo=3)
     racers = [lab.spawn("gpu", "run", "--", "sh", "-c", "echo $CUDA_DEVICE_ORDER") for _ in range(3)]
     assert [racer.communicate() for racer in racers] == [(b"PCI_BUS_ID\n", b"")] * 3
-    assert [len(node["gpus"]) for node in lab.status()["nodes"]] == [2]
+    assert [len(node["gpus"]) for node in lab.status()["nodes"]] == [3]
     assert not lab.config.exists()
 
 

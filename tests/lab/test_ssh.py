@@ -59,7 +59,8 @@ def test_a_config_that_only_ssh_understands_works_through_asyncssh(hosts):
     known.write_text(f"not a valid line\n|1|broken\n{known.read_text()}")
     subprocess.run(["ssh-keygen", "-H", "-f", known], capture_output=True)
     (hosts.root / "extra.conf").write_text(
-        f"Host big\n  Port {hosts.nodes['n2'].sshd.port} # trailing\n  ConnectTimeout 10s\n  IdentityFile /no/such/key\n"
+        f"Host big\n  Port {hosts.nodes['n2'].sshd.port} # trailing\n  ConnectTimeout 10s\n"
+        "  IdentityFile /no/such/key\n"
         "  RequestTTY force\n  RemoteCommand tmux attach\n  LocalForward 1 127.0.0.1:1\n"
     )
     prepend(hosts, f"Include {hosts.root}/*.conf")

@@ -159,6 +159,19 @@ def test_a_second_window_belongs_to_the_lease(cluster):
     assert not is_running(pid)
 
 
+def test_what_a_closed_window_left_running_is_still_stopped_with_the_lease(cluster):
+    lease = cluster.detach("reserve")
+    session = f"=gpu-{lease}:"
+    cluster.tmux("n1", "new-window", "-d", "-t", session)
+    cluster.tmux("n1", "send-keys", "-t", session, "nohup sleep 600 & echo $! > pid; exit", "Enter")
+    pid = cluster.written("pid")
+    eventually(lambda: cluster.tmux("n1", "display", "-p", "-t", session, "#{session_windows}") == "1\n")
+    assert is_running(pid)
+    cluster.gpu("release", lease)
+    cluster.reaches(lease, "released")
+    assert not is_running(pid)
+
+
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish", "dash"])
 def test_a_lapsed_shell_stays_open_and_its_next_command_sees_no_gpu(cluster, shell):
     if not shutil.which(shell):

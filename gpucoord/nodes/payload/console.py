@@ -82,6 +82,16 @@ class Console:
         self.has_pane = False
         self._to_pane.clear()
 
+    def close_pane(self) -> None:
+        """tmux closes a pane that nobody has open. The gate hears of it by being hung up on."""
+        self.lose_pane()
+        with open(os.devnull, "r+b") as nothing:
+            for fd in range(3):
+                os.dup2(nothing.fileno(), fd)
+        for client in set(self._clients) - self._followers:
+            del self._clients[client]
+            client.close()
+
     def _take_output(self, fd: int) -> bool:
         data = _read(fd)
         if data:

@@ -118,11 +118,14 @@ def interrupt(token: str, node: str, attempt: int, signal: int) -> dict[str, Any
 
 
 def locate(token: str, node: str, attempt: int) -> dict[str, Any]:
-    run = Run.of(token, node, attempt)
-    lease = run.read("lease.json")
-    if not lease or not run.live_windows():
-        return {}
-    return {"tmux": shutil.which("tmux"), "socket": lease["tmux_socket"], "session": lease["session"]}
+    """The session by its id, since people rename theirs."""
+    run, tmux = Run.of(token, node, attempt), shutil.which("tmux") or "tmux"
+    for window in run.live_windows():
+        path, server, number = run.read(f"{window}.window")["tmux"].rsplit(",", 2)
+        question = [tmux, "-S", path, "list-sessions", "-F", "#{pid} #{session_id}"]
+        if f"{server} ${number}" in subprocess.run(question, capture_output=True, text=True).stdout.splitlines():
+            return {"tmux": tmux, "socket": path, "session": f"${number}"}
+    return {}
 
 
 def output(token: str, node: str, attempt: int, offset: int, follow: bool, drive: bool) -> dict[str, Any] | None:
@@ -144,7 +147,9 @@ def output(token: str, node: str, attempt: int, offset: int, follow: bool, drive
             return None
         if select.select([line] if line else [], [], [], 1)[0] and line:
             with contextlib.suppress(OSError):
-                line.recv(65536)
+                if line.recv(65536):
+                    continue
+            line = None
 
 
 def _forward_input(line: socket.socket | None) -> None:

@@ -2,11 +2,12 @@
 
 jobs/TOKEN.NODE.json          the command, directory and environment; from the client; goes with the lease
 runs/TOKEN.NODE.ATTEMPT/
-    lease.json                from the gate: what was granted, and where its tmux session is
+    lease.json                from the gate: what was granted
     orders.json               from the gate: the strict limit, kill_after, the latest notice
     stop                      a link whose target is "CAUSE SIGNAL"
     over                      the lease has ended; shells that are still open see no GPU
-    WINDOW.window             from each window's supervisor: who it is. The first window is `main`
+    WINDOW.window             from each window's supervisor: who and where it is. The first window is `main`
+    WINDOW.closed             its shell has gone, and its supervisor stays for what that left running
     WINDOW.exit               how that window's command ended
     WINDOW.log, .streams      every byte of its output, and where that changes stream
 """
@@ -92,11 +93,17 @@ class Run:
 
     @property
     def is_over(self) -> bool:
-        return os.path.exists(self.path("over"))
+        return self.has("over")
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.path(name))
+
+    def mark(self, name: str) -> None:
+        os.close(os.open(self.path(name), os.O_WRONLY | os.O_CREAT, 0o600))
 
     def mark_over(self) -> None:
-        with open(self.path("over"), "a"):
-            self.nudge()
+        self.mark("over")
+        self.nudge()
 
     def ask_to_stop(self, cause: str, signal: int) -> None:
         """The first request stands. It is a link, which needs no free block, so it works on a full disk."""
@@ -114,7 +121,7 @@ class Run:
 
     def is_live(self, window: str) -> bool:
         identity = (self.read(f"{window}.window") or {}).get("process")
-        return identity is not None and procs.is_alive(identity) and not os.path.exists(self.path(f"{window}.exit"))
+        return identity is not None and procs.is_alive(identity) and not self.has(f"{window}.exit")
 
     def live_windows(self) -> list[str]:
         names = (name[: -len(".window")] for name in os.listdir(self.directory) if name.endswith(".window"))

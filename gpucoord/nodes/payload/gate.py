@@ -55,15 +55,14 @@ class Gate:
     def _start(
         self, run: Run, job: str, token: str, lease: int, shell: bool, indexes: Any, uuids: Any, **limits: Any
     ) -> SessionWatch:
-        variables = lease_variables(lease, indexes, uuids)
+        variables, orders = lease_variables(lease, indexes, uuids), _limits(**limits)
         if os.path.exists(run.directory):
             return SessionWatch(run)  # a repeated order, or one that came too late
         try:
             files.make_private_dir(run.directory)
             session = tmux.unused_session_name(f"gpu-{lease:d}", token[:6])
-            facts = {"id": lease, "shell": bool(shell), "job": job, "variables": variables}
-            run.write("lease.json", dict(facts, session=session, tmux_socket=tmux.socket_path()))
-            run.write("orders.json", _limits(**limits))
+            run.write("lease.json", {"id": lease, "shell": bool(shell), "job": job, "variables": variables})
+            run.write("orders.json", orders)
             command = [sys.executable, "-I", "-S", "-X", "utf8", self._install_supervisor(), run.directory]
             tmux.open_session(session, [*command, files.MAIN], command)
         except (OSError, tmux.TmuxError) as error:

@@ -45,19 +45,23 @@ class Reader:
     def _choose(self) -> dict[str, Any]:
         for _ in range(2):  # a process may come or go between the two readings
             try:
+                by_smi = self.smi.read()
+            except DriverError as complaint:
+                try:
+                    by_nvml = self._nvml.read()  # there is nothing to compare it with
+                except DriverError:
+                    raise complaint from None
+                self._source = self._nvml
+                return by_nvml
+            try:
                 by_nvml = self._nvml.read()
             except DriverError:
                 break
-            try:
-                agreed = _essentials(self.smi.read()) == _essentials(by_nvml)
-            except DriverError:
-                agreed = True  # there is nothing to compare it with
-            if agreed:
+            if _essentials(by_smi) == _essentials(by_nvml):
                 self._source = self._nvml
                 return by_nvml
-        reading = self.smi.read()
         self._source = self.smi
-        return reading
+        return by_smi
 
 
 def _essentials(reading: dict[str, Any]) -> list[object]:

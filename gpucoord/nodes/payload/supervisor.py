@@ -49,6 +49,8 @@ class Supervisor:
     def _prepare_child(self, job: dict[str, Any]) -> Child:
         self._foreground = job.get("foreground") if self._is_job else None
         env = dict(job.get("env", os.environ), **self._lease["variables"])
+        if self._run.is_over:
+            env.update(shellrc.WITHOUT_GPUS)
         if not self._foreground:
             env["TERM"] = os.environ.get("TERM", "screen")
         directory = env["PWD"] = job.get("directory") or os.path.expanduser("~")
@@ -91,7 +93,7 @@ class Supervisor:
         status = self._child.status
         killer = os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None
         remarks = []
-        if self._sweep and self._sweep.found and self._outcome == "exited":
+        if self._is_job and self._sweep and self._sweep.found and self._outcome == "exited":
             remarks.append(f"stopped what it left running ({len(self._sweep.found)} found)")
         if self._log.lost_bytes:
             remarks.append(f"{self._log.lost_bytes} bytes of its output could not be written to the log")
@@ -108,11 +110,11 @@ class Supervisor:
             return True
         if self._sweep:
             return self._sweep.has_given_up
-        # What somebody left under nohup when they closed their shell is theirs to keep.
-        return self._child.status is not None and not self._is_job
+        # What somebody left under nohup is theirs to keep, once the lease has ended without a stop.
+        return self._child.status is not None and not self._is_job and self._told_over
 
     def _next_look_s(self) -> float:
-        if self._sweep or self._ended_at:
+        if self._sweep or (self._ended_at and self._is_job):
             return sweep.STEP_S
         return max(0.0, min(5.0, self._seconds_left()))
 
@@ -130,11 +132,16 @@ class Supervisor:
             # A job outlives its pane. A shell that nobody can type into is hung up, as tmux would.
             if not self._is_job and not self._sweep:
                 self._signal_command(signal.SIGHUP)
+        if self._child.status is not None and not self._ended_at:
+            self._ended_at = time.monotonic()
+            if not self._is_job and not self._is_finished():
+                with contextlib.suppress(OSError):
+                    self._run.mark(f"{self._window}.closed")
+                self._console.close_pane()
         if self._sweep:
             self._sweep.step()
-        elif self._child.status is not None:
-            self._ended_at = self._ended_at or time.monotonic()
-            if self._is_job and time.monotonic() - self._ended_at > LEFTOVER_GRACE_S:
+        elif self._ended_at and self._is_job:
+            if time.monotonic() - self._ended_at > LEFTOVER_GRACE_S:
                 self._begin_sweep("exited", signal.SIGTERM)
         elif self._seconds_left() <= 0:
             self._reread_orders()  # it may just have been extended
@@ -193,7 +200,8 @@ def main() -> None:
         supervisor = Supervisor(run, window, listener)
     except (OSError, ValueError) as error:
         record = {"outcome": "broken", "detail": f"could not start: {error}"[:150]}
-    if not run.write(f"{window}.window", {"process": procs.identify(os.getpid()), "socket": name}, replace=False):
+    whereabouts = {"process": procs.identify(os.getpid()), "socket": name, "tmux": os.environ.get("TMUX")}
+    if not run.write(f"{window}.window", whereabouts, replace=False):
         return  # the gate has given up on this start
     record = record or supervisor.see_through()
     with open(pending, "r+") as file:

@@ -41,10 +41,6 @@ def unused_session_name(wanted: str, suffix: str) -> str:
     return f"{wanted}-{suffix}" if wanted in names else wanted
 
 
-def socket_path() -> str:
-    return os.path.join(os.environ.get("TMUX_TMPDIR") or "/tmp", f"tmux-{os.getuid()}", SERVER[-1])
-
-
 def open_session(name: str, first_window: list[str], other_windows: list[str]) -> None:
     target = f"={name}:"
     _tmux(

@@ -60,6 +60,8 @@ class SessionWatch(Watch):
         if window is None:
             return self._ending(main)
         self.line = self._run.connect(window)
+        if self._window_that_keeps_it() != window:  # it closed as we connected, so the line will not tell us
+            return self.check()
         self.poll_s = Watch.poll_s if self._told_running else self.poll_s
         news, self._told_running = None if self._told_running else {"outcome": "running"}, True
         return news
@@ -73,23 +75,28 @@ class SessionWatch(Watch):
             return True  # a supervisor cannot write here either
 
     def _window_that_keeps_it(self) -> str | None:
-        """A job's lease ends with the job; a reservation, or a stop, with the last window."""
-        live = self._run.live_windows()
-        if MAIN in live:
-            return MAIN
-        waits_for_all = (self._run.read("lease.json") or {}).get("shell") or self._run.stop_request()
-        return live[0] if live and waits_for_all and not self._run.is_over else None
+        """A job's lease ends with the job, a reservation with its last shell, and a stop with the last process."""
+        run = self._run
+        live = run.live_windows()
+        if run.is_over or not (self._is_shell() or run.stop_request()):
+            live = [window for window in live if window == MAIN]
+        if not run.stop_request():
+            live = [window for window in live if not run.has(f"{window}.closed")]
+        return live[0] if live else None
 
     def _ending(self, main: dict[str, Any]) -> dict[str, Any]:
+        run = self._run
+        stop, record = run.stop_request(), run.read(f"{MAIN}.exit")
         with contextlib.suppress(OSError):
-            self._run.mark_over()
-        exit_record = self._run.read(f"{MAIN}.exit")
-        if not exit_record:
+            run.mark_over()
+        if not record and not run.has(f"{MAIN}.closed"):
             rebooted = not main.get("process", "").startswith(host.boot_id())
             return {"outcome": "lost", "detail": "the node rebooted" if rebooted else "its supervisor was killed"}
-        news = {key: exit_record.get(key) for key in ("outcome", "exit_code", "signal", "detail")}
-        stop = self._run.stop_request()
-        if stop and (self._run.read("lease.json") or {}).get("shell"):
-            news["outcome"] = stop[0]  # its first window may have closed long before
-        exits = (self._run.path(name) for name in os.listdir(self._run.directory) if name.endswith(".exit"))
-        return dict(news, seconds_ago=max(0.0, time.time() - max(map(os.path.getmtime, exits))))
+        news = {key: (record or {}).get(key) for key in ("outcome", "exit_code", "signal", "detail")}
+        if self._is_shell() and news["outcome"] != "broken":
+            news["outcome"] = stop[0] if stop else "exited"  # its first window may have closed long before
+        ends = [run.path(name) for name in os.listdir(run.directory) if name.endswith((".exit", ".closed"))]
+        return dict(news, seconds_ago=max(0.0, time.time() - max(map(os.path.getmtime, ends))))
+
+    def _is_shell(self) -> bool:
+        return bool((self._run.read("lease.json") or {}).get("shell"))

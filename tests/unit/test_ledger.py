@@ -1,0 +1,127 @@
+import sqlite3
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpucoord.ledger.file import open_database
+from gpucoord.ledger.ledger import Ledger
+from gpucoord.model.errors import GpuError
+from gpucoord.model.lease import ENDED, IllegalStep, Slot, State
+from gpucoord.model.orders import Change, Order
+from gpucoord.model.request import Kind
+from tests.support.builders import queued, running
+
+STEPS = {
+    "grant": lambda lease, now: lease.grant((Slot("a", 0, "GPU-0"),), now),
+    "confirm": lambda lease, now: lease.confirm_start(),
+    "requeue": lambda lease, now: lease.requeue(),
+    "stop": lambda lease, now: lease.stop("asked"),
+    "extend": lambda lease, now: lease.extend(60, now),
+    **{str(state): lambda lease, now, state=state: lease.end(state, now, "why") for state in ENDED},
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "ledger.db"
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([*STEPS, *["grant", "confirm", "extend"] * 3]), st.floats(0, 1e6)), max_size=12),
+    st.sampled_from([Kind.JOB, Kind.SHELL, Kind.ADOPTED]),
+    st.sampled_from([None, 30.0]),
+)
+def test_no_order_of_steps_makes_a_lease_inconsistent(steps, kind, time_s):
+    lease = queued(1, kind=kind, time_s=time_s)
+    for name, now in steps:
+        try:
+            before, lease = lease, STEPS[name](lease, now)
+        except IllegalStep:
+            continue
+        assert not before.ended
+        assert (lease.ended_at is not None) == lease.ended
+        assert lease.ended or bool(lease.gpus) == lease.holding == (lease.started_at is not None)
+        assert lease.ended_at is None or lease.ended_at >= (lease.started_at or 0)
+        assert lease.attempt == before.attempt + (name == "grant")
+        assert before.state is not State.STOPPING or lease.ended
+        assert before.state is not State.RUNNING or lease.state is not State.QUEUED
+        assert name == "requeue" or (lease.expires_at or 0) >= (before.expires_at or 0)
+
+
+def test_what_is_committed_is_there_after_reopening(path):
+    live = running(1, "a", 3, 1, time_s=60, note="'); DROP TABLE leases; -- \udcff", ruled_out={"b": "far"})
+    past = running(2, "a", 0).end(State.FAILED, 5, None, 137, 9)
+    order = Order("a", "start", live.token, 1, {"indexes": [3, 1]})
+    with open_database(path, "here") as db:
+        Ledger(db).commit([Change(live, "granted", (order,)), Change(past, "failed")], 0)
+    with open_database(path, "here") as db:
+        ledger = Ledger(db)
+        assert (ledger.live, ledger.history(9), list(ledger.outbox.values())) == ({1: live}, [past], [order])
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_schema_refuses_a_second_holder_and_the_whole_commit_with_it(path):
+    with open_database(path, "here") as db:
+        ledger = Ledger(db)
+        ledger.commit([Change(running(1, "a", 0), "granted")], 0)
+        with pytest.raises(sqlite3.IntegrityError):
+            ledger.commit([Change(running(2, "a", 1), "granted"), Change(running(3, "a", 0), "granted")], 0)
+        assert list(ledger.live) == list(Ledger(db).live) == [1]
+        with pytest.raises(sqlite3.IntegrityError, match="append-only"):
+            db.execute("DELETE FROM events")
+
+
+def test_a_full_disk_changes_nothing_and_is_survived(path):
+    with open_database(path, "here") as db:
+        ledger = Ledger(db)
+        changes = [Change(queued(number, note="x" * 500), "submitted") for number in range(1, 99)]
+        db.execute("PRAGMA max_page_count = 1")
+        with pytest.raises(GpuError, match="full"):
+            ledger.commit(changes, 0)
+        assert (ledger.live, ledger.newest_id) == ({}, 0)
+        db.execute("PRAGMA max_page_count = 99999")
+        ledger.commit(changes, 0)
+        assert len(Ledger(db).live) == 98
+
+
+def test_it_has_one_opener(path):
+    with open_database(path, "here"), pytest.raises(GpuError, match="another coordinator"), open_database(path, "here"):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ("INSERT INTO _sqlite_migrations VALUES (99, 'gpucoord', 'm099_future', '')", "newer gpucoord"),
+        ("UPDATE meta SET value = 'there' WHERE key = 'host'", "coordinator on there"),
+        ("PRAGMA application_id = 0", "not a gpucoord ledger"),
+        (None, "Put a backup in its place"),
+    ],
+)
+def test_a_file_that_is_not_ours_to_use_is_refused_untouched(path, change, complaint):
+    if change:
+        with open_database(path, "here") as db:
+            db.execute(change)
+    else:
+        path.write_bytes(b"damaged" * 999)
+    before = path.read_bytes()
+    with pytest.raises(GpuError, match=complaint), open_database(path, "here"):
+        pass
+    assert path.read_bytes() == before
+
+
+def test_a_ledger_of_the_first_format_opens_whole(path):
+    db = sqlite3.connect(path)
+    db.executescript((Path(__file__).parents[1] / "formats/ledger-1.sql").read_text())
+    db.close()
+    with open_database(path, "here") as db:
+        ledger = Ledger(db)
+        assert [(lease.id, lease.state, lease.node) for lease in ledger.live.values()] == [
+            (2, "running", "n1"),
+            (3, "queued", None),
+        ]
+        assert [(lease.request.name, lease.exit_code) for lease in ledger.history(9)] == [("train.py", 3)]
+        assert [order.verb for order in ledger.outbox.values()] == ["forget"]
+        assert (ledger.nodes["n1"].gpus[0].uuid, ledger.drains) == ("GPU-n1-0", {"n1": {"": "by ann"}})

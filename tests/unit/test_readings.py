@@ -1,0 +1,139 @@
+"""From nvidia-smi's output to a GPU's state."""
+
+import json
+
+import pytest
+
+from gpucoord.model.reading import GpuReading, Process, Reading
+from gpucoord.model.settings import Policy
+from gpucoord.nodes.payload import smi
+from gpucoord.nodes.payload.health import DriverError
+from gpucoord.policy import inventory
+from gpucoord.policy.occupancy import judge
+
+
+def read(text):
+    return Reading.from_json(json.loads(json.dumps(smi.parse(text))))
+
+
+def capture(captures, name):
+    return read((captures / name).read_bytes().decode(errors="replace"))
+
+
+def document(*bodies):
+    gpus = "".join(f'<gpu id="0000:0{n}:00.0"><uuid>GPU-{n}</uuid>{body}</gpu>' for n, body in enumerate(bodies, 1))
+    return f"<nvidia_smi_log>{gpus}</nvidia_smi_log>"
+
+
+def test_every_capture_reads_as_expected(captures):
+    expected = json.loads((captures / "expected.json").read_text())["xml"]
+    assert sorted(expected) == sorted(f"xml/{path.name}" for path in (captures / "xml").iterdir())
+    for name, wanted in expected.items():
+        reading = capture(captures, name)
+        gpus = [
+            {
+                "uuid": gpu.uuid,
+                "name": gpu.name,
+                "minor_number": gpu.minor,
+                "pci_bus_id": gpu.bus_id,
+                "memory_total_mib": gpu.memory_total_mib,
+                "memory_used_mib": gpu.memory_used_mib,
+                "utilization_pct": gpu.utilization_pct,
+                "mig_device_count": gpu.mig_instances or 0,
+                "processes": [[process.pid, process.type, process.memory_mib] for process in gpu.processes],
+            }
+            for gpu in reading.gpus
+        ]
+        assert (reading.driver, gpus) == (wanted["driver_version"], wanted["gpus"]), name
+        assert [gpu.index for gpu in reading.gpus] == list(range(len(gpus)))
+
+
+def test_every_capture_is_judged_by_its_compute_processes_but_for_the_known_cases(captures):
+    special = {"rtx3080-595-memory-no-process": "unleased", "a100-80gb-mig4-535": "drained"}
+    for path in (captures / "xml").iterdir():
+        for gpu in capture(captures, f"xml/{path.name}").gpus:
+            usual = "unleased" if any(process.type == "C" for process in gpu.processes) else "free"
+            assert judge(gpu, Policy()).state == special.get(path.stem, usual), path.name
+
+
+def test_a_desktop_is_not_the_work_on_its_gpu(captures):
+    for name, pids in [("gtx1070x2-384-desktop", [3093]), ("rtx4000ada-595-c-g-cg", [4937])]:
+        gpu = judge(capture(captures, f"xml/{name}.xml").gpus[0], Policy())
+        assert ([process.pid for process in gpu.work], gpu.desktop) == (pids, True)
+
+
+def test_power_and_temperature_are_found_in_old_and_new_layouts(captures):
+    gpus = [capture(captures, f"xml/{name}.xml").gpus[0] for name in ("k80x16-470", "a100-80gb-mig4-535", "l40s-595")]
+    assert all(0 < gpu.power_w < gpu.power_limit_w and 10 < gpu.temperature_c < 100 for gpu in gpus)
+
+
+def test_error_output_is_never_a_reading(captures):
+    for path in (captures / "errors").iterdir():
+        with pytest.raises(DriverError):
+            read(path.read_text())
+
+
+def test_output_that_is_cut_short_is_never_a_reading():
+    whole = document("<processes></processes>")
+    for length in range(len(whole)):
+        with pytest.raises(DriverError):
+            read(whole[:length])
+
+
+def test_raw_bytes_and_markup_in_a_process_name_do_no_harm():
+    process = "<pid>N/A</pid><type>C</type><process_name>/a/<b>&\x01 --key=secret</process_name>"
+    [gpu] = read(document(f"<processes><process_info>{process}</process_info></processes>") + "\nWARNING: infoROM").gpus
+    assert gpu.processes == (Process(None, "C", "<b>&?"),)
+
+
+@pytest.mark.parametrize(
+    ("used", "processes", "state"),
+    [
+        ("N/A", "", "free"),
+        ("0 MiB", "N/A", "free"),
+        ("N/A", "N/A", "unknown"),
+        ("Insufficient Permissions", "", "unknown"),
+        ("0 MiB", "Unknown Error", "unknown"),
+        ("GPU is lost", "", "unhealthy"),
+        ("[GPU requires reset]", "", "unhealthy"),
+    ],
+)
+def test_what_cannot_be_read_is_not_taken_for_zero(used, processes, state):
+    [gpu] = read(
+        document(f"<fb_memory_usage><used>{used}</used></fb_memory_usage><processes>{processes}</processes>")
+    ).gpus
+    assert judge(gpu, Policy()).state == state
+
+
+def test_a_lost_gpu_without_an_index_is_placed_by_its_bus():
+    output = "Unable to determine the device handle for GPU0000:00:01.0: Unknown Error\n" + document("")
+    assert [(gpu.index, gpu.uuid, bool(gpu.fault)) for gpu in read(output).gpus] == [
+        (0, None, True),
+        (1, "GPU-1", False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "mib", "state"),
+    [
+        ("C+G", "chrome", 300, "free"),
+        ("C+G", "isaac-sim", 300, "unleased"),
+        ("G", "some-editor", 300, "free"),
+        ("G", "python3", 300, "unleased"),
+        ("G", "blender", 9000, "unleased"),
+        ("C", "code", 300, "unleased"),
+        ("C", "nvidia-cuda-mps-server", 30, "free"),
+        ("C", "nvidia-cuda-mps-server", 9000, "unleased"),
+        ("M+C", "python", 30, "unleased"),
+    ],
+)
+def test_which_processes_are_work(kind, name, mib, state):
+    reading = GpuReading(0, "GPU-0", memory_used_mib=mib, processes=(Process(1, kind, name, None, mib),))
+    assert judge(reading, Policy()).state == state
+
+
+def test_a_gpu_that_drops_out_of_the_list_is_remembered_as_broken():
+    known = [GpuReading(0, "GPU-a"), GpuReading(1, "GPU-b")]
+    gpus = inventory.reconcile([GpuReading(0, "GPU-b")], known)
+    assert {gpu.uuid: gpu.fault for gpu in gpus} == {"GPU-b": None, "GPU-a": inventory.VANISHED}
+    assert inventory.reconcile([GpuReading(0, "GPU-new")], known) == (GpuReading(0, "GPU-new"),)
