@@ -88,6 +88,8 @@ class Console:
         with open(os.devnull, "r+b") as nothing:
             for fd in range(3):
                 os.dup2(nothing.fileno(), fd)
+        while select.select([self._listener], [], [], 0)[0]:
+            self._accept()
         for client in set(self._clients) - self._followers:
             del self._clients[client]
             client.close()

@@ -138,6 +138,7 @@ class Supervisor:
                 with contextlib.suppress(OSError):
                     self._run.mark(f"{self._window}.closed")
                 self._console.close_pane()
+                self._reread_orders()
         if self._sweep:
             self._sweep.step()
         elif self._ended_at and self._is_job:
