@@ -31,7 +31,12 @@ def draw(status: Json) -> list[str]:
     rows = iter(table([row for node in status["nodes"] for row in _rows(node, leases)], ">.>>>>", "  "))
     lines = []
     for node in status["nodes"]:
-        lines += [*_heading(node), *(next(rows) for _ in node["gpus"])]
+        lines += _heading(node)
+        last_gpus = {lease_id: gpu for gpu in node["gpus"] for lease_id in gpu["leases"]}
+        for gpu in node["gpus"]:
+            lines.append(next(rows))
+            notes = [leases[each]["note"] for each in gpu["leases"] if last_gpus[each] is gpu]
+            lines += table([[("└ " + note, "dim")] for note in notes if note], indent="     ")
     shown = {lease_id for gpu in gpus for lease_id in gpu["leases"]}
     for lease in leases.values():
         if lease["gpus"] and lease["id"] not in shown:
@@ -55,7 +60,9 @@ def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
     rows: list[list[Cell]] = []
     for gpu in node["gpus"]:
         used, total, heat = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu["temperature_c"]
-        about = [_holder(leases[lease_id]) for lease_id in gpu["leases"]] + [gpu["detail"]] * bool(gpu["detail"])
+        about = [_holder(leases[lease_id]) for lease_id in gpu["leases"]]
+        if gpu["detail"] not in (None, node["detail"]):
+            about.insert(0, gpu["detail"])
         quiet = "dim" if gpu["state"] == "free" else ""
         rows.append(
             [
@@ -73,9 +80,9 @@ def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
 
 def _holder(lease: Json) -> str:
     held = commas(filter(None, [describe.rough(describe.held_s(lease) or 0), describe.time_left(lease)]))
-    name = clip(lease["name"], 16) if lease["name"] else None
+    name = clip(lease["name"] or lease["kind"], 16)
     state = None if lease["state"] == "running" else lease["state"]
-    return " ".join(filter(None, [f"#{lease['id']}", lease["user"], name, f"({state or held})", lease["note"]]))
+    return f"#{lease['id']} {lease['user']} {name} ({state or held})"
 
 
 def _queue(waiting: list[Json]) -> list[str]:

@@ -15,6 +15,7 @@ from gpucoord.model.settings import Settings
 from gpucoord.model.text import commas, count
 from gpucoord.nodes.survey import survey
 
+SOURCES = {"nvml": "NVML", "smi": "nvidia-smi"}
 RESTART = "gpu serve --stop && gpu serve -d"
 
 
@@ -39,7 +40,11 @@ def check_without_coordinator(settings: Settings) -> Iterator[Finding]:
         yield Finding("ok", "coordinator", "not running; the next command starts it")
     for found in survey(settings.nodes or (this_machine(),), settings.coordinator, ""):
         if found.reading:
-            yield Finding("ok", found.spec.name, f"{count(len(found.reading.gpus), 'GPU')}, by {found.reading.source}")
+            yield Finding(
+                "ok",
+                found.spec.name,
+                f"{count(len(found.reading.gpus), 'GPU')}, read with {SOURCES[found.reading.source]}",
+            )
             yield from _check_facts(found.spec.name, found.facts)
         else:
             yield Finding("problem", found.spec.name, str(found.problem), _how_to_look(found.spec.ssh))
@@ -52,7 +57,7 @@ def check_running(connection: Connection) -> Iterator[Finding]:
     if about["version"] != __version__:
         yield Finding("warning", "coordinator", f"it is version {about['version']}, and this is {__version__}", RESTART)
     for problem in about["problems"]:
-        yield Finding("problem", "coordinator", problem, "put that right; it notices by itself")
+        yield Finding("problem", "coordinator", problem, "correct that; the coordinator notices without a restart")
     for node in status["nodes"]:
         yield from _check_node(node, routes[node["name"]], about["address"])
     silent = {node["name"] for node in status["nodes"] if node["state"] not in ("up", "drained")}
@@ -68,9 +73,9 @@ def _check_node(node: dict[str, Any], route: dict[str, Any], coordinator: str) -
         yield Finding("problem", name, f"{node['state']}: {node['detail']}", _how_to_look(route["ssh"]))
         return
     if node["state"] == "drained":
-        yield Finding("warning", name, f"drained {node['detail']}", f"gpu node resume {name}")
+        yield Finding("warning", name, node["detail"], f"gpu node resume {name}")
     else:
-        yield Finding("ok", name, f"{count(len(node['gpus']), 'GPU')}, by {node['source']}")
+        yield Finding("ok", name, f"{count(len(node['gpus']), 'GPU')}, read with {SOURCES[node['source']]}")
     if (node["detail"] or "").startswith("slow"):
         yield Finding("warning", name, node["detail"], "turn on persistence mode there: sudo nvidia-smi -pm 1")
     yield from _check_facts(name, route)

@@ -22,9 +22,20 @@ def implied_lease(connection: Connection, usage: str) -> str:
     """The lease that this shell is in, or my only one. `usage` has `{}` where an id would go."""
     if inside := os.environ.get("GPU_LEASE_ID"):
         return inside  # even if it has ended: some other lease is surely not what was meant
+    return _only_one(my_leases(connection), usage)
+
+
+def lease_to_look_at(connection: Connection, usage: str) -> str:
+    """Looking harms nothing, so this guesses further: past a lease that has ended, and on to the last to end."""
     mine = my_leases(connection)
+    if (inside := os.environ.get("GPU_LEASE_ID")) in [lease["id"] for lease in mine]:
+        return str(inside)
+    return _only_one(mine or connection.call("history", limit=1), usage)
+
+
+def _only_one(mine: list[dict[str, Any]], usage: str) -> str:
     if not mine:
-        raise GpuError("you have no lease; `gpu history` lists past ones")
+        raise GpuError("you have no lease: `gpu run` and `gpu reserve` make one")
     if len(mine) > 1:
         listed = commas(f"{lease['id']} ({lease['name'] or lease['kind']})" for lease in mine[:10])
         raise BadRequest(f"you have {len(mine)} leases: {listed}. Say which, as in `{usage.format(mine[0]['id'])}`")

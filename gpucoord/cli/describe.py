@@ -21,7 +21,8 @@ def seconds_since(moment: str) -> float:
 
 
 def local_time(moment: str, pattern: str = "%a %b %d %H:%M:%S") -> str:
-    return datetime.fromisoformat(moment).astimezone().strftime(pattern)
+    local = datetime.fromisoformat(moment).astimezone()
+    return local.strftime(pattern if local.year == datetime.now().year else f"{pattern} %Y")
 
 
 def rough(seconds: float) -> str:

@@ -11,7 +11,7 @@ from gpucoord.model.units import parse_duration
 
 def add_request_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to lease")
-    group.add_argument("-g", "--gpus", metavar="N", type=int, help="how many GPUs, on one node (default: 1)")
+    group.add_argument("-g", "--gpus", metavar="N", type=_how_many, help="how many GPUs, on one node (default: 1)")
     group.add_argument("--gpu-ids", metavar="0,3", help="these GPUs, of this node or the one in --on")
     group.add_argument("--on", metavar="NODE", help="only on this node")
     group.add_argument("-t", "--time", help="for how long: 90m, 2h, 1h30m, 2d, 12:00:00")
@@ -32,6 +32,12 @@ def add_environment_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "-e", "--env", metavar="K=V", action="append", default=[], help="with this variable as well; may be repeated"
     )
+
+
+def _how_many(text: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,9}", text.strip()):
+        raise BadRequest(f"-g {text!r} is not a count: write -g 2 for any two GPUs, or --gpu-ids 0,1 for those two")
+    return int(text)
 
 
 def read_request(args: argparse.Namespace, kind: Kind, **extra: Any) -> Request:

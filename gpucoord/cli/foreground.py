@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import select
 import signal
 
 from gpucoord.cli import describe
-from gpucoord.cli.interrupts import Interrupted
+from gpucoord.cli.interrupts import Interrupted, on_interrupt
 from gpucoord.cli.keyboard import Keyboard
 from gpucoord.cli.requesting import exit_code_of
 from gpucoord.cli.terminal import say
@@ -17,40 +18,58 @@ from gpucoord.nodes.payload import wire
 
 def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     """Returns the job's exit code. If our terminal is lost we die, and the job goes on."""
-    _stop_job_on_interrupt(tracker)
+    received = _stop_job_on_interrupt(tracker)
     destinations = {wire.TERMINAL: 1 if os.isatty(1) else 2, wire.STDOUT: 1, wire.STDERR: 2}
     try:
         with keyboard.taken():
             record = copy_output(tracker, destinations, follow=True, tell=say, drive=keyboard.connect)
     except BrokenPipeError:
-        _stop_job(tracker, signal.SIGTERM)  # as in `| head`: nobody wants the rest
-        tracker.catch_up(lambda: False)
+        if not _ssh_session_was_cut():
+            _stop_job(tracker, signal.SIGTERM)  # nobody wants the rest
+            tracker.catch_up(lambda: False)
         raise
     except OSError as error:
         raise GpuError(f"cannot write its output ({error.strerror}); it keeps running: gpu logs {tracker.id}") from None
 
     tracker.catch_up(lambda: False)  # so that the next command sees it ended
-    if tracker.ended and tracker.lease["reason"]:
+    # As a shell would, tell of a crash or the OOM killer, and not of a Ctrl-C.
+    if tracker.ended and (tracker.lease["reason"] or tracker.lease["signal"] not in (None, signal.SIGINT)):
         say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
     if record.get("exit_code") is None:
         return exit_code_of(tracker.lease)
+    keyboard.consume(record["input_read"])
+    if record["signal"] == signal.SIGINT and (received or keyboard.saw_ctrl_c):
+        if not received:  # the job had the key, and a script that called us must hear of it too
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            os.killpg(0, signal.SIGINT)
+        raise Interrupted(signal.SIGINT)
     if record["lost_bytes"] and not record["exit_code"]:
         raise GpuError("the job succeeded, but its output here is incomplete: free some disk on the node")
     return int(record["exit_code"])
 
 
-def _stop_job_on_interrupt(tracker: Tracker) -> None:
-    def leave(number: int, frame: object) -> None:
-        say(f"not waiting for lease {tracker.id} to stop; see `gpu show {tracker.id}`")
-        raise Interrupted(number)
+def _stop_job_on_interrupt(tracker: Tracker) -> list[int]:
+    """Returns the list that the signals we get are added to."""
+    received: list[int] = []
 
     def stop(number: int, frame: object) -> None:
-        signal.signal(signal.SIGINT, leave)
-        signal.signal(signal.SIGTERM, leave)
+        received.append(number)
+        if len(received) > 1:
+            say(f"not waiting for lease {tracker.id} to stop; see `gpu show {tracker.id}`")
+            raise Interrupted(number)
         _stop_job(tracker, number)
 
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
+    on_interrupt(stop)
+    return received
+
+
+def _ssh_session_was_cut() -> bool:
+    """`ssh HOST gpu run ...` has pipes for a terminal, and losing it breaks both. `| head` breaks one."""
+    if os.path.sameopenfile(1, 2):
+        return "SSH_CONNECTION" in os.environ and "SSH_TTY" not in os.environ
+    errors = select.poll()
+    errors.register(2, 0)
+    return bool(errors.poll(100))
 
 
 def _stop_job(tracker: Tracker, number: int) -> None:

@@ -1,12 +1,14 @@
 """INT and TERM as an exception, so that a command can undo what it began."""
 
 import contextlib
+import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gpucoord.cli.terminal import say
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import GpuError
+from gpucoord.nodes.payload import procs
 
 
 class Interrupted(KeyboardInterrupt):
@@ -18,8 +20,32 @@ def raise_on_interrupt() -> None:
     def interrupt(number: int, frame: object) -> None:
         raise Interrupted(number)
 
-    signal.signal(signal.SIGINT, interrupt)
-    signal.signal(signal.SIGTERM, interrupt)
+    on_interrupt(interrupt)
+
+
+def on_interrupt(handler: Callable[[int, object], None]) -> None:
+    signal.signal(signal.SIGTERM, handler)
+    # A script's `&` asks that the Ctrl-C of its terminal pass us by. With no terminal, an INT is meant for us.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN or not _has_terminal():
+        signal.signal(signal.SIGINT, handler)
+
+
+def pass_on_to_shell(interrupt: KeyboardInterrupt) -> int:
+    """The exit code. A shell leaves a loop only if its child dies of the INT, and reports the same code."""
+    code = interrupt.exit_code if isinstance(interrupt, Interrupted) else 128 + signal.SIGINT
+    with contextlib.suppress(OSError):
+        if code == 128 + signal.SIGINT and procs.Stat(os.getppid()).is_shell:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+    return code
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

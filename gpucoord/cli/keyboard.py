@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import select
 import signal
+import stat
 import termios
 import threading
 import time
@@ -15,6 +17,7 @@ from gpucoord.cli.terminal import say
 from gpucoord.client.access import Errand
 from gpucoord.nodes.payload import wire
 
+CHUNK = 65536
 CTRL_C, CTRL_D = b"\x03", b"\x04"
 
 
@@ -23,6 +26,8 @@ class Keyboard:
         self._on_terminal = [os.isatty(fd) for fd in range(3)]
         # In a pipeline the terminal is also the next command's, so its mode is left alone.
         self._raw = self._on_terminal[0] and self._on_terminal[1]
+        self._file_offset = os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(os.fstat(0).st_mode) else None
+        self.saw_ctrl_c = False
         self._saved_mode: list[Any] | None = None
         self._link: Errand | None = None
         self._sending = threading.Lock()
@@ -30,7 +35,15 @@ class Keyboard:
 
     def describe(self) -> dict[str, Any]:
         """What the supervisor needs, to give the job the same kind of streams that we have."""
-        return {"on_terminal": self._on_terminal, "raw": self._raw, "size": self._size()}
+        streams = ["terminal" if on_terminal else "pipe" for on_terminal in self._on_terminal]
+        if os.path.sameopenfile(1, 2):
+            streams[2] = "stdout"  # after 2>&1, their order matters
+        return {"streams": streams, "raw": self._raw, "size": self._size()}
+
+    def consume(self, length: int) -> None:
+        """Leave a file on standard input where the job left off, for the next round of a `while read` loop."""
+        if self._file_offset is not None:
+            os.lseek(0, self._file_offset + length, os.SEEK_SET)
 
     def connect(self, link: Errand) -> None:
         is_first, self._link = self._link is None, link
@@ -54,19 +67,32 @@ class Keyboard:
             self._raw = False
 
     def _pass_input(self) -> None:
+        sent = 0
         while True:
             try:
-                data = os.read(0, 65536)
-            except OSError:
+                self._wait_for_our_turn()
+                data = os.read(0, CHUNK) if self._file_offset is None else os.pread(0, CHUNK, self._file_offset + sent)
+            except BlockingIOError:
+                continue
+            except (OSError, termios.error):
                 if not self._on_terminal[0]:
                     break
                 time.sleep(0.2)  # we are in the background, or the terminal is gone
                 continue
             if not data and (self._raw or not os.isatty(0)):
                 break
+            sent += len(data)
+            self.saw_ctrl_c = self._raw and (self.saw_ctrl_c or CTRL_C in data)
             if not self._send(wire.INPUT, data or CTRL_D) and self._raw and CTRL_C in data:
                 os.kill(os.getpid(), signal.SIGINT)  # with the link down, the key must still do something
         self._send(wire.END_OF_INPUT)
+
+    def _wait_for_our_turn(self) -> None:
+        """A pager further down the pipeline takes the terminal out of line mode, and the keys are then its own."""
+        select.select([0], [], [])
+        while self._on_terminal[0] and not self._raw and not termios.tcgetattr(0)[tty.LFLAG] & termios.ICANON:
+            time.sleep(0.2)
+            select.select([0], [], [])
 
     def _send(self, kind: bytes, data: bytes = b"") -> bool:
         with self._sending:

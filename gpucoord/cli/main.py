@@ -10,17 +10,25 @@ from gpucoord.cli.terminal import say
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.text import nearest
 
-INTERRUPTED, BROKEN_PIPE = 130, 141
+BROKEN_PIPE = 141
 
 
 def main() -> int:
     words = sys.argv[1:]
+    _reopen_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     code = _outcome(words)
     if code and words[:1] == ["reserve"] and "--export" in words and not os.isatty(1):
         print(f"sh -c 'exit {code}'")  # `eval` of nothing would succeed, and the script would go on
     return code
+
+
+def _reopen_closed_streams() -> None:
+    """After `>&-`, the next file that we opened would take the place of standard output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
 def _outcome(words: list[str]) -> int:
@@ -31,14 +39,25 @@ def _outcome(words: list[str]) -> int:
         say(str(error))
         return error.exit_code
     except KeyboardInterrupt as interrupt:
-        return getattr(interrupt, "exit_code", INTERRUPTED)
+        from gpucoord.cli.interrupts import pass_on_to_shell
+
+        return pass_on_to_shell(interrupt)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it flushes at exit
+        _drop_unwritten_output()
         return BROKEN_PIPE
     except OSError as error:
+        _drop_unwritten_output()
         say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         return GpuError.exit_code
     return code
+
+
+def _drop_unwritten_output() -> None:
+    """Or Python complains of it again at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _dispatch(words: list[str]) -> int:
@@ -55,7 +74,7 @@ def _dispatch(words: list[str]) -> int:
             words = ["status", *words]
     verb = verbs.ALIASES.get(words[0], words[0])
     if verb not in verbs.VERBS:
-        guess = nearest(verb, verbs.VERBS)
+        guess = verbs.HABITS.get(verb) or nearest(verb, verbs.VERBS)
         raise BadRequest(f"there is no command {verb!r}: " + (f"try `gpu {guess}`" if guess else "see `gpu --help`"))
     module, parser = verbs.load(verb)
     return int(module.run(parser.parse_args(words[1:])) or 0)

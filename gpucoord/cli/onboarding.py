@@ -80,6 +80,8 @@ def enrol(specs: Sequence[NodeSpec], connection: Connection | None) -> None:
     if new := [spec for spec in specs if spec.name not in listed]:
         add_nodes(path, new)
         say(f"added {commas(spec.name for spec in new)} to {path}")
+    else:
+        say(f"{path} needed no change")
 
 
 def summarize(found: Survey) -> str:

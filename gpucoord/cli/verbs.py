@@ -5,6 +5,7 @@ import importlib
 from types import ModuleType
 
 from gpucoord.model.errors import BadRequest
+from gpucoord.model.text import nearest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,11 +38,15 @@ GROUPS = {
 }
 VERBS = {verb: summary for group in GROUPS.values() for verb, summary in group.items()}
 ALIASES = {"cancel": "release"}
+HABITS = {"ls": "status", "list": "status", "ps": "status", "queue": "status", "kill": "release", "stop": "release"}
 HELP_COLUMNS = 80
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> "NoReturn":
+        unknown = message.partition("unrecognized arguments: ")[2].partition(" ")[0]
+        if unknown.startswith("--") and (guess := nearest(unknown, self._option_string_actions)):
+            message += f"; the nearest flag is {guess}"
         raise BadRequest(f"{message}. See `{self.prog} --help`")
 
 

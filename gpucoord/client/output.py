@@ -10,6 +10,7 @@ from typing import Any
 from gpucoord.client.access import Errand, NodeLost
 from gpucoord.client.tracker import Tell, Tracker
 from gpucoord.nodes.payload import wire
+from gpucoord.nodes.payload.files import MAIN
 
 RETRY_S = 2
 
@@ -20,6 +21,7 @@ def copy_output(
     follow: bool,
     tell: Tell,
     drive: Callable[[Errand], None] | None = None,
+    window: str = MAIN,
 ) -> dict[str, Any]:
     """Write each stream to its descriptor. Returns the supervisor's exit record, or {} if there is none.
 
@@ -28,7 +30,7 @@ def copy_output(
     offset, is_down = 0, False
     plain = None if os.isatty(destinations[wire.TERMINAL]) else _PlainNewlines()
     while True:
-        args = tracker.files | {"offset": offset, "follow": follow, "drive": drive is not None}
+        args = tracker.files | {"window": window, "offset": offset, "follow": follow, "drive": drive is not None}
         try:
             with contextlib.closing(tracker.node().start("output", **args)) as errand:
                 errand.answer()

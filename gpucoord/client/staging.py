@@ -28,6 +28,7 @@ class Staging:
     refusals: dict[str, str] = field(default_factory=dict)
     unshared: set[str] = field(default_factory=set)
     unreached: set[str] = field(default_factory=set)
+    was_hasty: bool = False  # some node was not waited for
 
     def stage(self, on_a_node: bool, node_was_named: bool) -> None:
         job = self.job
@@ -47,8 +48,8 @@ class Staging:
     def refusal(self) -> GpuError:
         """Why it can run nowhere."""
         if problems := self._problems():
-            name, problem = next(iter(problems.items()))
-            return BadRequest(problem if self.nodes[name].is_direct else f"on {name}, {problem}")
+            name = min(problems, key=lambda name: (not self.nodes[name].is_direct, name))
+            return BadRequest(problems[name] if self.nodes[name].is_direct else f"on {name}, {problems[name]}")
         causes = "; ".join(why if name in self.unreached else f"{name}: {why}" for name, why in self.refusals.items())
         if self.unreached:
             return GpuError(causes)
@@ -94,6 +95,7 @@ class Staging:
             finally:
                 for errand in errands:
                     errand.abandon()
+        self.was_hasty = bool(pending) and any(name in self.roomy for name in self.ready)
         for name in pending:
             self._record(name, GpuError(f"{name} was too slow to answer"))
 

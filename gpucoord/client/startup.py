@@ -1,5 +1,6 @@
 """Starting the coordinator in the background."""
 
+import contextlib
 import ctypes
 import os
 import shutil
@@ -8,9 +9,10 @@ import sys
 import time
 
 from gpucoord.client.connection import Connection, NobodyListens
-from gpucoord.config.paths import config_path, ledger_path, log_path
+from gpucoord.config.paths import config_path, log_path
 from gpucoord.config.read import load
 from gpucoord.model.errors import GpuError, Unreachable, error_for
+from gpucoord.nodes.payload import host
 
 START_S = 60
 RIVAL_START_S = 3
@@ -20,11 +22,13 @@ OF_A_LEASE = ("GPU_LEASE_ID", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", 
 
 def is_team_of_one() -> bool:
     """Whether this machine's own GPUs are all there is to coordinate."""
-    settings = load(config_path())
-    if settings.nodes:
+    if load(config_path()).nodes:
         return False
-    if "GPU_LEASE_ID" in os.environ and not ledger_path(settings).exists():
-        raise Unreachable("this lease's coordinator cannot be reached: run `gpu serve -d` on its machine")
+    with contextlib.suppress(OSError), open(host.managed_by_path(host.cluster_name())) as marker:
+        raise Unreachable(
+            f"this machine is a node of {marker.read()}, whose coordinator is down or cut off: run `gpu serve -d` "
+            "there. If it is a node no longer, run that here"
+        )
     if not shutil.which("nvidia-smi") and not _has_nvml():
         raise Unreachable(
             "this machine has no NVIDIA driver, and no nodes are set up. "

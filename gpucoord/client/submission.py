@@ -1,6 +1,7 @@
 """From a request to a lease."""
 
 import os
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -32,8 +33,9 @@ class Submission:
         self.request = replace(self.request, prefer=here)
         if self.request.nodes != request.nodes:
             self.outlook = self.preview()
+        self._unstaged, self._here, self._node_was_named = self.request, here, bool(request.nodes)
         if job:
-            self._stage(job, here, bool(request.nodes), dry_run)
+            self._stage(job, {spot[0]["node"] for spot in self.outlook["spots"]}, dry_run)
 
     def preview(self) -> dict[str, Any]:
         outlook: dict[str, Any] = self._connection.call("preview", request=asdict(self.request))
@@ -41,7 +43,10 @@ class Submission:
 
     def submit(self, tell: Tell) -> Tracker:
         try:
-            tracking = self._connection.call("submit", token=self._token, request=asdict(self.request))
+            tracking = self._submit(only_with_room=bool(self._staging and self._staging.was_hasty))
+            if self._staging and not tracking:  # that room has gone, so the slow nodes matter after all
+                self._stage(self._staging.job, roomy=(), dry_run=False)
+                tracking = self._submit(only_with_room=False)
         except Unreachable as error:
             raise Unreachable(f"{error}. Then see in `gpu status` whether this request was taken") from None
         except GpuError:
@@ -58,6 +63,11 @@ class Submission:
         staged = self._staging.ready.get(node) if self._staging else None
         return staged["directory"] if staged and not staged["shared"] else None
 
+    def _submit(self, only_with_room: bool) -> Any:
+        return self._connection.call(
+            "submit", token=self._token, request=asdict(self.request), only_with_room=only_with_room
+        )
+
     def _confine_to(self, here: str | None) -> None:
         if here is None:
             silent = [name for name, route in self._routes.items() if "seat" not in route]
@@ -67,20 +77,19 @@ class Submission:
             raise BadRequest(f"a process here can only use the GPUs of {here}: leave out --on")
         self.request = replace(self.request, nodes=(here,))
 
-    def _stage(self, job: Job, here: str | None, node_was_named: bool, dry_run: bool) -> None:
+    def _stage(self, job: Job, roomy: Collection[str], dry_run: bool) -> None:
         down = {name: trouble for name, trouble in self.outlook["candidates"].items() if trouble}
         address = self._connection.greeting["address"]
         nodes = {name: NodeAccess(self._routes[name], address) for name in self.outlook["candidates"]}
         nodes = {name: node for name, node in nodes.items() if node.is_direct or name not in down}
-        roomy = {spot[0]["node"] for spot in self.outlook["spots"]}
         staging = self._staging = Staging(self._token, job, nodes, roomy, dry_run)
         try:
-            staging.stage(here is not None, node_was_named)
+            staging.stage(self._here is not None, self._node_was_named)
         except BaseException:
             self.discard()
             raise
         # A node that did not answer may have written the file all the same.
-        self.request = replace(self.request, staged=(*staging.ready, *staging.unreached))
+        self.request = replace(self._unstaged, staged=(*staging.ready, *staging.unreached))
         if job.command is None and not job.chdir and not job.env:
             return  # a shell can open anywhere, if need be in the home
         ruled_out = dict.fromkeys((*down, *staging.unreached), "it was not answering when the job was submitted")

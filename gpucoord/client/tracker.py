@@ -85,7 +85,7 @@ class Tracker:
 
     def check_started(self) -> None:
         if self.ended and not self.lease["started_at"] and self.state == "expired":
-            raise NoRoom(f"no room in the time allowed: {self.lease['reason']}")
+            raise NoRoom(self.lease["reason"])
         if self.ended and (not self.lease["started_at"] or (self.state == "failed" and not self.lease["exit_code"])):
             raise GpuError(f"lease {self.id} did not start: {self.lease['reason']}")
 

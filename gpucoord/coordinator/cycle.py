@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpucoord.coordinator.fleet import Fleet
@@ -19,7 +19,7 @@ from gpucoord.policy import steps
 from gpucoord.policy.plan import Wait, plan
 
 TICK_S, QUEUE_TICK_S = 1.0, 0.25
-RECONNECT_GRACE_S = 15  # for waiting clients to find a restarted coordinator
+RECONNECT_GRACE_S = 30  # for waiting clients to find us again, after our restart or their link's
 log = logging.getLogger(__name__)
 
 
@@ -90,7 +90,7 @@ class Coordinator:
             raise
         self.ledger_problem = None
         for change in changes:
-            log.info("lease %d: %s %r", change.lease.id, change.event, change.lease.reason or "")
+            log.info("lease %d: %s %s", change.lease.id, change.event, change.lease.reason or "")
             if change.lease.ended:
                 self._reports.pop(change.lease.token, None)
                 self._deserted.pop(change.lease.id, None)
@@ -109,18 +109,17 @@ class Coordinator:
                 while not condition():
                     await self._cycled.wait()
 
-    @contextlib.contextmanager
-    def attending(self, lease_id: int) -> Iterator[None]:
-        """While a client waits in the foreground. When the last one goes, so does a request that still waits."""
+    def attend(self, lease_id: int) -> None:
+        """A client waits for it in the foreground."""
         self._attendants[lease_id] += 1
         self._deserted.pop(lease_id, None)
-        try:
-            yield
-        finally:
-            self._attendants -= Counter([lease_id])
-            if lease_id not in self._attendants and lease_id in self.ledger.live:
-                self._deserted[lease_id] = time.time()
-                self.wake()
+
+    def desert(self, lease_id: int, will_return: bool) -> None:
+        """When the last such client goes, so does a request that still waits."""
+        self._attendants -= Counter([lease_id])
+        if lease_id not in self._attendants and lease_id in self.ledger.live:
+            self._deserted[lease_id] = time.time() + (RECONNECT_GRACE_S if will_return else 0)
+            self.wake()
 
     def _slots_given_back(self, change: Change) -> tuple[Slot, ...]:
         before = self.ledger.live.get(change.lease.id)
@@ -149,8 +148,8 @@ class Coordinator:
         here = [lease for lease in self.ledger.live.values() if lease.holding and lease.node == node]
         return [order for lease in here for order in steps.watch_orders(lease)]
 
-    def next_order(self, node: str) -> tuple[int, Order] | None:
-        return next((entry for entry in self.ledger.outbox.items() if entry[1].node == node), None)
+    def pending_orders(self, node: str) -> dict[int, Order]:
+        return {order_id: order for order_id, order in self.ledger.outbox.items() if order.node == node}
 
     def order_done(self, order_id: int) -> None:
         self.ledger.delivered(order_id)

@@ -17,7 +17,7 @@ from gpucoord.coordinator.server import LONGEST_REQUEST, serve_client
 from gpucoord.ledger.file import open_database
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import GpuError
-from gpucoord.nodes.payload import host
+from gpucoord.nodes.payload import files, host, procs
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ def serve(take_over: bool = False) -> None:
     config = LiveConfig(config_path())
     path = ledger_path(config.settings)
     with _claim_machine() as listener, open_database(path, socket.gethostname(), take_over) as db:
+        files.remove(host.managed_by_path(host.cluster_name()))
+        procs.name_this_process(procs.COORDINATOR)
         logging.basicConfig(format="%(asctime)s %(message)s", level=logging.WARNING)
         logging.getLogger("gpucoord").setLevel(logging.INFO)
         asyncio.run(_run(listener, Ledger(db), path, config))

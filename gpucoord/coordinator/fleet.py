@@ -11,6 +11,7 @@ from gpucoord.ledger.ledger import WHOLE_NODE, KnownNode, Ledger
 from gpucoord.model.errors import GpuError
 from gpucoord.model.settings import Policy, Settings
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState
+from gpucoord.model.text import printable
 from gpucoord.nodes.poller import Coordination, Poller, Sample
 from gpucoord.policy import inventory
 from gpucoord.policy.occupancy import judge
@@ -67,7 +68,8 @@ class Fleet:
         if any(lease.holding and lease.node == name for lease in self._ledger.live.values()):
             return True
         reachable = name in self.pollers and self.pollers[name].condition()[0] is NodeState.UP
-        return reachable and any(order.node == name for order in self._ledger.outbox.values())
+        has_job_files = any(name in lease.request.staged for lease in self._ledger.live.values())
+        return reachable and (has_job_files or any(order.node == name for order in self._ledger.outbox.values()))
 
     def _node(self, name: str, poller: Poller, policy: Policy) -> Node:
         state, detail = poller.condition()
@@ -110,6 +112,6 @@ class Fleet:
     def _log_change(self, name: str, state: NodeState, detail: str | None) -> None:
         if self._logged_state.get(name, NodeState.CONNECTING) is not state:
             self._logged_state[name] = state
-            log.info("node %s: %s %r", name, state, detail or "")
+            log.info("node %s: %s %s", name, state, printable(detail or ""))
             with contextlib.suppress(GpuError):
                 self._ledger.log_node_event(name, f"node_{state}", detail, time.time())

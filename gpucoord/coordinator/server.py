@@ -12,6 +12,7 @@ from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.session import OPERATIONS, Session
 from gpucoord.model.errors import BadRequest, GpuError, NotYours
 from gpucoord.nodes.payload import host
+from gpucoord.nodes.relay import LINK_LOST
 
 LONGEST_REQUEST = 65536
 log = logging.getLogger(__name__)
@@ -30,11 +31,12 @@ async def serve_client(
         if uid != os.getuid():
             await send(_refusal(NotYours(f"only {coordinator.greeting['address']} may use this coordinator")))
             return
-        with Session(coordinator, ledger_path, host.user_name(uid)) as session:
-            line = await _read_line(reader)
+        with contextlib.closing(Session(coordinator, ledger_path, host.user_name(uid))) as session:
+            line = await _read_line(reader, session)
             while line:
                 # Keep listening while we answer: some answers take days, and the client may hang up first.
-                answer, following = asyncio.create_task(_answer(session, line)), asyncio.create_task(_read_line(reader))
+                answer = asyncio.create_task(_answer(session, line))
+                following = asyncio.create_task(_read_line(reader, session))
                 try:
                     await asyncio.wait([answer, following], return_when=asyncio.FIRST_COMPLETED)
                     if not answer.done() and not following.result():
@@ -46,12 +48,14 @@ async def serve_client(
                     following.cancel()
 
 
-async def _read_line(reader: asyncio.StreamReader) -> bytes:
+async def _read_line(reader: asyncio.StreamReader, session: Session) -> bytes:
     """Empty when the client has gone, or has sent more than any request needs."""
     try:
-        return await reader.readuntil(b"\n")
+        line = await reader.readuntil(b"\n")
     except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
         return b""
+    session.will_return = line == LINK_LOST
+    return b"" if session.will_return else line
 
 
 async def _answer(session: Session, line: bytes) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """What one connected client may ask. Each method that is marked `@operation` is one `op` of the protocol."""
 
 import asyncio
-import contextlib
 import os
 import re
 import signal
@@ -20,13 +19,13 @@ from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.orders import Change
 from gpucoord.model.request import Kind, Request
-from gpucoord.model.snapshot import Node, NodeState
+from gpucoord.model.snapshot import Node, NodeState, Snapshot
 from gpucoord.model.text import commas
 from gpucoord.model.units import LONGEST_S
 from gpucoord.nodes.payload import procs
 from gpucoord.policy import steps
 from gpucoord.policy.placement import candidates, is_adoptable
-from gpucoord.policy.plan import plan
+from gpucoord.policy.plan import Wait, plan
 
 DELIVERY_S = 3
 Json = dict[str, Any]
@@ -39,12 +38,16 @@ def operation(method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitab
     return method
 
 
-class Session(contextlib.ExitStack):
+class Session:
     def __init__(self, coordinator: Coordinator, ledger_path: Path, user: str) -> None:
-        super().__init__()
         self._coordinator, self._ledger_path, self._user = coordinator, ledger_path, user
         self._ledger, self._fleet = coordinator.ledger, coordinator.fleet
         self._attended: set[int] = set()
+        self.will_return = False
+
+    def close(self) -> None:
+        for lease_id in self._attended:
+            self._coordinator.desert(lease_id, self.will_return)
 
     @operation
     async def status(self) -> Json:
@@ -78,8 +81,7 @@ class Session(contextlib.ExitStack):
         """What would become of a request, with nothing held. One that can never be met is refused."""
         wanted = Request.from_json(request)
         snapshot = await readiness.fitting(self._coordinator, wanted)
-        trial = Lease(self._ledger.newest_id + 1, "", self._user, replace(wanted, wait_s=None), time.time())
-        wait = plan(replace(snapshot, leases=(*snapshot.leases, trial)), time.time()).waits[trial.id]
+        wait = self._try_out(wanted, snapshot)
         return {
             "spots": [[vars(slot) for slot in spot.slots] for spot in wait.spots],
             "reason": None if wait.spots else wait.reason,
@@ -91,12 +93,14 @@ class Session(contextlib.ExitStack):
         }
 
     @operation
-    async def submit(self, token: str, request: Json) -> Json:
+    async def submit(self, token: str, request: Json, only_with_room: bool = False) -> Json | None:
         """Repeating it with the same token gives the same lease."""
         if not re.fullmatch(r"[0-9a-f]{32}", token):
             raise BadRequest("a token is 32 hexadecimal digits")
         wanted = Request.from_json(request)
-        await readiness.fitting(self._coordinator, wanted)
+        snapshot = await readiness.fitting(self._coordinator, wanted)
+        if only_with_room and not self._try_out(wanted, snapshot).spots:
+            return None
         lease = self._ledger.lease_by_token(token) or self._enter(token, wanted)
         self._attend(lease)
         self._coordinator.cycle()
@@ -142,7 +146,9 @@ class Session(contextlib.ExitStack):
         if not 0 < seconds <= LONGEST_S:
             raise BadRequest("a lease is extended by more than zero and at most 3650d")
         if found.ended or found.state is State.STOPPING:
-            raise GpuError(f"lease {found.id} is {found.state}, so it is too late to extend it: ask for a new one")
+            raise GpuError(
+                f"lease {found.id} has ended or is stopping, so it is too late to extend it: ask for a new one"
+            )
         self._commit(steps.extend(found, seconds, self._coordinator.config.settings.policy, time.time()))
         await self._coordinator.until(lambda: self._is_delivered(found), DELIVERY_S)
         return self._tracking(self._lease(lease)) | {"delivered": self._is_delivered(found)}
@@ -150,7 +156,9 @@ class Session(contextlib.ExitStack):
     @operation
     async def drain(self, node: str, index: int | None, note: str | None) -> None:
         target, label = self._drain_target(await self._node(node), index)
-        drains = self._ledger.drains.get(node, {}) | {target: f"by {self._user}" + (f": {note}" if note else "")}
+        drains = self._ledger.drains.get(node, {}) | {
+            target: f"drained by {self._user}" + (f": {note}" if note else "")
+        }
         self._ledger.set_drains(node, drains, "drained", f"{label} {drains[target]}", time.time())
         self._fleet.pollers[node].outdate()
 
@@ -173,6 +181,10 @@ class Session(contextlib.ExitStack):
         asyncio.get_running_loop().call_later(0.05, signal.raise_signal, signal.SIGTERM)  # after the reply
         return procs.identify(os.getpid())
 
+    def _try_out(self, request: Request, snapshot: Snapshot) -> Wait:
+        trial = Lease(self._ledger.newest_id + 1, "", self._user, replace(request, wait_s=None), time.time())
+        return plan(replace(snapshot, leases=(*snapshot.leases, trial)), time.time()).waits[trial.id]
+
     def _enter(self, token: str, request: Request) -> Lease:
         lease = Lease(self._ledger.newest_id + 1, token, self._user, request, time.time())
         self._commit(Change(lease, "submitted"))
@@ -184,7 +196,7 @@ class Session(contextlib.ExitStack):
     def _attend(self, lease: Lease) -> None:
         if lease.request.attended and not lease.ended and lease.id not in self._attended:
             self._attended.add(lease.id)
-            self.enter_context(self._coordinator.attending(lease.id))
+            self._coordinator.attend(lease.id)
 
     def _lease(self, lease_id: str | int) -> Lease:
         lease = self._ledger.lease(int(lease_id)) if re.fullmatch(r"[0-9]{1,18}", str(lease_id)) else None
@@ -217,7 +229,7 @@ class Session(contextlib.ExitStack):
         return {
             "state": lease.state,
             "attempt": lease.attempt,
-            "blocked": wait.reason if wait and not wait.spots else None,
+            "blocked": wait.reason if wait and not wait.spots and lease.request.wait_s != 0 else None,
             "node_trouble": detail if lease.holding and state is not NodeState.UP else None,
         }
 

@@ -57,7 +57,7 @@ def _gpu_view(gpu: Gpu, holder: Lease | None) -> dict[str, Any]:
         "uuid": reading.uuid,
         "name": reading.name,
         "state": GpuState.LEASED if leased else gpu.state,
-        "detail": None if leased else gpu.detail,
+        "detail": gpu.drained if leased else gpu.detail,
         "leases": [str(holder.id)] if holder else [],
         "memory_total_mib": reading.memory_total_mib,
         "memory_used_mib": reading.memory_used_mib,

@@ -5,6 +5,7 @@ Everything is under one temporary folder, and every process carries that folder'
 
 import contextlib
 import os
+import pwd
 import shlex
 import shutil
 import signal
@@ -88,7 +89,11 @@ class Lab:
     def login_env(self, name: str, home: Path) -> dict[str, str]:
         path = f"{self.bin}:{os.environ.get('PATH', os.defpath)}"
         (home / ".profile").write_text(f'PATH={shlex.quote(path)}\n[ -n "$BASH" ] && . ~/.bashrc\n')
-        (home / ".bashrc").write_text("PS1='[demo] $HOSTNAME${GPU_LEASE_ID:+ (lease $GPU_LEASE_ID)}:\\W\\$ '\n")
+        # sshd starts in the account's real home, whatever $HOME says.
+        leave_real_home = f'[ "$PWD" != {shlex.quote(pwd.getpwuid(os.getuid()).pw_dir)} ] || cd\n'
+        (home / ".bashrc").write_text(
+            leave_real_home + "PS1='[demo] $HOSTNAME${GPU_LEASE_ID:+ (lease $GPU_LEASE_ID)}:\\W\\$ '\n"
+        )
         (home / ".hushlogin").touch()
         places = dict.fromkeys(("TMUX_TMPDIR", "XDG_RUNTIME_DIR"), str(home.parent))
         return self.marker | places | {"HOME": str(home), "HOSTNAME": name, "PATH": path, "SHELL": "/bin/bash"}

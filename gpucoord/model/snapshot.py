@@ -38,6 +38,7 @@ class Gpu:
     empty: bool = False  # seen to have nobody's work on it
     in_service: bool = False  # could be granted once it is empty and has no lease
     desktop: bool = False
+    drained: str | None = None  # by whom and why, whatever its state
 
     @property
     def index(self) -> int:

@@ -193,7 +193,7 @@ def _options(target: SshTarget) -> dict[str, Any]:
         raise ValueError("no key that asyncssh can use")
     return {
         "username": target.get("user"),
-        "known_hosts": _known_hosts([*target.known_hosts_files(), *target.paths("globalknownhostsfile")]),
+        "known_hosts": _trusted_keys(target),
         "host_key_alias": target.get("hostkeyalias") or None,
         "client_keys": keys or (),
         "agent_path": agent if agent and (public_halves or not only_these) else None,
@@ -205,15 +205,16 @@ def _options(target: SshTarget) -> dict[str, Any]:
     }
 
 
-def _known_hosts(paths: list[str]) -> asyncssh.SSHKnownHosts:
-    """Never empty-handed in the way that turns checking off: with no entries, every key is refused."""
+def _trusted_keys(target: SshTarget) -> object:
+    """The keys known under the host's name. Left to itself, asyncssh would also take one known under its address."""
     known = asyncssh.SSHKnownHosts()
-    for path in paths:
+    for path in (*target.known_hosts_files(), *target.paths("globalknownhostsfile")):
         with contextlib.suppress(OSError), open(path, errors="replace") as lines:
             for line in lines:
                 with contextlib.suppress(ValueError):  # ssh skips a bad line too
                     known.load(line)
-    return known
+    alias, port = target.get("hostkeyalias"), int(target.get("port"))
+    return known.match(alias or target.get("hostname"), "", None if alias or port == 22 else port)
 
 
 def _proxy_command(target: SshTarget) -> list[str] | None:

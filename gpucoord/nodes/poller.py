@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from gpucoord.model.errors import GpuError
 from gpucoord.model.orders import Order, Outcome, Report
 from gpucoord.model.reading import Reading
-from gpucoord.model.settings import CoordinatorSettings, NodeSpec
+from gpucoord.model.settings import LOCAL, CoordinatorSettings, NodeSpec
 from gpucoord.model.snapshot import NodeState
 from gpucoord.model.text import printable
 from gpucoord.model.units import format_duration
@@ -21,6 +21,7 @@ from gpucoord.nodes.relay import Relay
 
 LAGGING_S = 1.0
 SLOW_S = 3.0
+ORDER_RETRY_S = 5
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +33,7 @@ class Coordination(Protocol):
     def newest_lease(self) -> int: ...
     def is_drained(self, node: str) -> bool: ...
     def watch_orders(self, node: str) -> list[Order]: ...
-    def next_order(self, node: str) -> tuple[int, Order] | None: ...
+    def pending_orders(self, node: str) -> dict[int, Order]: ...
     def order_done(self, order_id: int) -> None: ...
     def report(self, report: Report) -> None: ...
     def wake(self) -> None: ...
@@ -47,9 +48,12 @@ class Sample:
     endings_seen: int
 
 
-async def start_gate(link: Link, node: str) -> tuple[Program, dict[str, Any]]:
+async def start_gate(link: Link, node: str, coordinator: str | None = None) -> tuple[Program, dict[str, Any]]:
     """The gate, and the facts about the node that it opens with."""
-    gate = await link.start("gate", node=node, supervisor=bundle.script("supervisor", on_channel=False))
+    supervisor = bundle.script("supervisor", on_channel=False)
+    gate = await link.start(
+        "gate", node=node, supervisor=supervisor, cluster=host.cluster_name(), coordinator=coordinator
+    )
     return gate, await gate.receive()
 
 
@@ -131,7 +135,8 @@ class Poller:
 
     async def _session(self) -> None:
         async with open_link(self.spec, self.settings.timeout) as link:
-            gate, self.facts = await start_gate(link, self.spec.name)
+            address = None if self.spec.ssh == LOCAL else self._coordinator.greeting["address"]
+            gate, self.facts = await start_gate(link, self.spec.name, address)
             probe = await start_probe(link, self.spec, self.settings, self._coordinator.greeting)
             readings: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
             answers: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
@@ -165,12 +170,25 @@ class Poller:
     async def _give_orders(self, gate: Program, answers: asyncio.Queue[dict[str, Any]]) -> None:
         while True:
             self._new_orders.clear()
-            while pending := self._coordinator.next_order(self.spec.name):
-                await self._give(pending[1], gate, answers)
-                self._coordinator.order_done(pending[0])
-            await self._new_orders.wait()
+            stuck: set[tuple[str, str]] = set()  # say on a full disk. Only later orders of the same kind wait for these
+            for order_id, order in self._coordinator.pending_orders(self.spec.name).items():
+                if (order.token, order.verb) in stuck:
+                    continue
+                failure = await self._give(order, gate, answers)
+                if failure and order.verb != "start":
+                    stuck.add((order.token, order.verb))
+                    continue
+                if failure:
+                    self._coordinator.report(
+                        Report(order.token, order.attempt, Outcome.BROKEN, time.time(), detail=failure)
+                    )
+                self._coordinator.order_done(order_id)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(ORDER_RETRY_S if stuck else None):
+                    await self._new_orders.wait()
 
-    async def _give(self, order: Order, gate: Program, answers: asyncio.Queue[dict[str, Any]]) -> None:
+    async def _give(self, order: Order, gate: Program, answers: asyncio.Queue[dict[str, Any]]) -> str | None:
+        """Returns why it failed, if it did."""
         args = dict(order.args)
         if "stop_at" in args:  # the node's clock may differ from ours
             stop_at = args.pop("stop_at")
@@ -179,8 +197,7 @@ class Poller:
         gate.send(verb=order.verb, token=order.token, attempt=order.attempt, args=args)
         answer = await answers.get()
         self._ordered = None
-        if "failed" in answer:
-            raise GpuError(answer["failed"])
+        return printable(answer["failed"]) if "failed" in answer else None
 
     async def _hear_probe(self, probe: Program, readings: asyncio.Queue[dict[str, Any]], relay: Relay) -> None:
         while True:

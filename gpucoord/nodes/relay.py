@@ -6,6 +6,8 @@ import contextlib
 from gpucoord.nodes.link import Program
 from gpucoord.nodes.payload import host
 
+LINK_LOST = b"link lost\n"  # the last line for a client that did not hang up, and will be back
+
 
 class Relay:
     def __init__(self, probe: Program, tasks: asyncio.TaskGroup) -> None:
@@ -25,7 +27,11 @@ class Relay:
 
     async def _answer(self, client: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            await reader.readline()  # the probe has already greeted it
-            while chunk := await reader.read(65536):
-                self._probe.send(client=client, data=chunk.decode("latin-1"))
+            try:
+                await reader.readline()  # the probe has already greeted it
+                while chunk := await reader.read(65536):
+                    self._probe.send(client=client, data=chunk.decode("latin-1"))
+            except asyncio.CancelledError:
+                writer.write(LINK_LOST)
+                raise
         self._probe.send(client=client, data=None)

@@ -45,7 +45,7 @@ def judge(reading: GpuReading, policy: Policy, drained: str | None = None) -> Gp
     else:
         state, detail = GpuState.FREE, None
     readable = not (reading.fault or reading.blind)
-    return Gpu(reading, state, detail, work, readable and not busy, readable and not drained, desktop)
+    return Gpu(reading, state, detail, work, readable and not busy, readable and not drained, desktop, drained)
 
 
 def describe_work(work: tuple[Process, ...]) -> str:

@@ -52,7 +52,7 @@ def plan(snapshot: Snapshot, now: float) -> Plan:
         else:
             reason = blocked.get(shape) or explain(request, snapshot.nodes, taken)
             if _gives_up(lease, snapshot, result, now):
-                result.changes.append(steps.end(lease, State.EXPIRED, now, reason))
+                result.changes.append(steps.end(lease, State.EXPIRED, now, f"gave up for lack of room: {reason}"))
                 continue
             result.keep_waiting(lease, reason)
             if shape not in blocked and request.kind is not Kind.ADOPTED:

@@ -59,12 +59,12 @@ def release(lease: Lease, user: str, now: float, force: bool = False) -> Change 
     if lease.state is State.QUEUED:
         return end(lease, State.RELEASED, now, f"withdrawn by {user}")
     if not lease.request.kind.has_session:
-        return end(lease, State.RELEASED, now, f"released by {user}")
+        return end(lease, State.RELEASED, now, f"by {user}")
     if force:
         return _preceded_by(end(lease, State.LOST, now, f"given up by {user}"), "stop")
     if lease.state is State.STOPPING:
         return None
-    return Change(lease.stop(f"released by {user}"), "stopping", (_order(lease, "stop"),))
+    return Change(lease.stop(f"by {user}"), "stopping", (_order(lease, "stop"),))
 
 
 def extend(lease: Lease, seconds: float, policy: Policy, now: float) -> Change:

@@ -172,3 +172,19 @@ with contextlib.suppress(OSError):
     assert "address" in heard
     assert "result" not in heard
     assert cluster.lease(lease)["state"] == "running"
+
+
+def test_a_node_does_not_start_its_own_coordinator_while_the_real_one_is_away(cluster):
+    cluster.gpu("serve", "--stop")
+    assert "is a node of" in cluster.gpu("run", "--", "true", env=cluster.nodes["n2"].env, code=69).stderr
+
+
+def test_a_request_that_waits_on_a_node_survives_a_drop_of_that_nodes_link(cluster):
+    cluster.hold("--on", "n2", "-g", "2")
+    waiting = cluster.spawn("gpu", "run", "--on", "n2", "--", "echo", "at last", env=cluster.nodes["n2"].env)
+    assert b"waits" in waiting.stderr.readline()
+    cluster.signal_sshd("n2", signal.SIGKILL)
+    cluster.node_reaches("n2", "unreachable")
+    cluster.nodes["n2"].start()
+    cluster.finish()
+    assert waiting.communicate()[0] == b"at last\n"

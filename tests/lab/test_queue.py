@@ -106,3 +106,11 @@ def test_drained_gpus_take_no_new_work_and_stay_drained_after_a_restart(cluster)
     cluster.gpu("node", "resume", "n2")
     cluster.gpu("wait", waiting)
     assert cluster.lease(running)["state"] == "running"
+
+
+def test_a_node_that_is_slow_to_log_in_to_is_used_when_it_is_needed(lab):
+    lab.boot(n1=1, n2=4).serve()
+    (lab.nodes["n2"].home / ".bashrc").write_text("sleep 2\n")
+    clients = [lab.spawn("gpu", "run", "-d", "--", "sleep", "600") for _ in range(3)]
+    assert [client.wait() for client in clients] == [0] * 3
+    eventually(lambda: [lease["state"] for lease in lab.status()["leases"]] == ["running"] * 3, lab.status)

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 from tests.support.waiting import eventually, is_running
 
 
@@ -29,8 +31,9 @@ def test_without_a_terminal_reserve_prints_the_id_and_its_limit(cluster):
     assert "needs a terminal" in cluster.gpu("attach", code=2).stderr
 
 
-def test_an_exported_lease_lasts_as_long_as_its_shell(cluster):
-    script = 'eval "$(true; timeout 60 gpu reserve --export -g 2 2>/dev/null)"; echo $CUDA_VISIBLE_DEVICES; read line'
+@pytest.mark.parametrize("form", ["{}", "true; timeout 60 {} 2>/dev/null", "{} | tee copy"])
+def test_an_exported_lease_lasts_as_long_as_its_shell(cluster, form):
+    script = f'eval "$({form.format("gpu reserve --export -g 2")})"; echo $CUDA_VISIBLE_DEVICES; read line'
     shell = cluster.spawn("bash", "-c", script, stdin=subprocess.PIPE)
     assert shell.stdout.readline() == b"0,1\n"
     cluster.kill_coordinator()

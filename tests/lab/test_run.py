@@ -169,3 +169,30 @@ def test_with_no_config_and_no_driver_it_says_what_to_do(lab):
     assert result.returncode == 69
     assert "gpu init HOST" in result.stderr
     assert not lab.state_dir("laptop").exists()
+
+
+def test_a_loop_that_reads_a_file_keeps_what_the_job_did_not_read(cluster):
+    (cluster.project / "list").write_text("a\n1\nb\n2\n")
+    loop = """while read name; do gpu run --on n2 -- sh -c 'read n; echo $0$n' $name; done < list"""
+    assert cluster.run("bash", "-c", loop).stdout == "a1\nb2\n"
+
+
+def test_joined_streams_keep_their_order_and_closed_ones_do_no_harm(cluster):
+    job = "gpu run -- sh -c 'for n in 1 2 3; do echo out$n; echo err$n >&2; done'"
+    assert cluster.run("sh", "-c", f"{job} 2>&1").stdout.split() == ["out1", "err1", "out2", "err2", "out3", "err3"]
+    assert cluster.run("sh", "-c", f"{job} >&- <&-").stderr.split() == ["err1", "err2", "err3"]
+
+
+def test_a_job_outlives_the_ssh_session_that_started_it(cluster):
+    job = "echo $$ > pid; while echo working; do sleep 0.05; done"
+    ssh = cluster.spawn("ssh", "n1", f"cd {cluster.project}; gpu run -- sh -c '{job}'; echo $? > code")
+    assert ssh.stdout.readline() == b"working\n"
+    ssh.kill()
+    assert cluster.written("code") == "141"
+    assert (cluster.lease("1")["state"], is_running(cluster.written("pid"))) == ("running", True)
+
+
+def test_a_crash_is_reported_and_the_last_lease_needs_no_id(cluster):
+    result = cluster.gpu("run", "--", "sh", "-c", "echo last words; kill -SEGV $$", code=139)
+    assert "killed by signal 11" in result.stderr
+    assert cluster.gpu("logs").stdout == "last words\n"

@@ -150,3 +150,8 @@ def test_a_node_has_one_coordinator(hosts):
     hosts.gpu("init", "n1", "n2")
     assert hosts.json("status", env=hosts.nodes["n2"].env)["coordinator"] == hosts.status()["coordinator"]
     assert "run this command there" in hosts.gpu("init", env=hosts.nodes["n2"].env, code=1).stderr
+
+
+def test_a_key_that_is_known_only_under_the_hosts_address_is_not_its_key(hosts):
+    prepend(hosts, "Host n2\n  HostName localhost\n  AddressFamily inet")
+    assert "host key is not known" in carrier(hosts)

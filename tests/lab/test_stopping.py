@@ -38,7 +38,7 @@ def test_release_leaves_no_child_and_touches_nothing_else(cluster):
 
 def test_what_a_job_leaves_running_is_stopped_and_reported(cluster):
     result = cluster.gpu("run", "--", "sh", "-c", SIX_KINDS_OF_CHILD)
-    assert "stopped what it left running (6 found)" in result.stderr
+    assert "left running were stopped: 6" in result.stderr
     assert [pid for pid in cluster.written("pids").split() if is_running(pid)] == []
 
 
@@ -150,3 +150,36 @@ def test_a_full_disk_costs_the_log_and_not_the_job_or_its_exit_code(lab):
     lab.finish()
     lab.gpu("wait", lease, code=4)
     assert "bytes are missing" in lab.gpu("logs", lease).stderr
+
+
+def test_an_order_that_fails_on_a_full_disk_holds_up_no_stop(lab):
+    lab.add_node("n2", 1).sshd.launcher = lab.own_disk_at(lab.root / "n2/home", size="1m")
+    lease = lab.boot(n1=1).serve().hold("--on", "n2", "-t", "1h", "--strict")
+    lab.run("ssh", "n2", f"head -c 2M /dev/zero > {lab.nodes['n2'].home}/filler", code=1)
+    assert "enforces the old limit" in lab.gpu("extend", "1h", code=1).stderr
+    lab.gpu("release")
+    assert lab.reaches(lease, "released")["exit_code"] == 143
+
+
+def test_a_job_behind_a_tee_can_still_save_its_checkpoint(cluster):
+    (cluster.project / "job").write_text(
+        f"trap 'sleep 0.4; echo saving && echo yes > saved; exit' TERM; {UNTIL_DONE[-1]}"
+    )
+    lease = cluster.detach("run", "--", "sh", "-c", "sh job | tee log")
+    cluster.written(f"started.{lease}")
+    cluster.gpu("release")
+    assert (cluster.written("saved"), cluster.written("log")) == ("yes", "saving")
+
+
+def test_a_coordinator_restarted_from_a_lease_outlives_that_lease(cluster):
+    lease = cluster.detach(
+        "run",
+        "--",
+        "sh",
+        "-c",
+        f"until [ -e go ]; do sleep 0.05; done; gpu serve --stop; gpu serve -d; {UNTIL_DONE[-1]}",
+    )
+    (cluster.project / "go").touch()
+    cluster.written(f"started.{lease}")
+    cluster.gpu("release", lease)
+    assert cluster.reaches(lease, "released")["exit_code"] == 143

@@ -151,6 +151,7 @@ def test_a_second_window_belongs_to_the_lease(cluster):
     pid, visible = cluster.written("second").split()
     assert visible == "2"
 
+    assert "nohup setsid" in cluster.gpu("logs", lease).stdout
     cluster.tmux("n1", "kill-window", "-a", "-t", session)
     eventually(lambda: not is_running(first))
     assert cluster.lease(lease)["state"] == "running"
@@ -217,3 +218,47 @@ def test_tab_completes_verbs_flags_and_nodes(cluster, shell, setup):
     for typed, completed in [("gpu rese", "gpu reserve"), ("--dr", "reserve --dry-run"), ("--on n", "--on n2")]:
         terminal.tmux("send-keys", "-l", "--", typed, ";", "send-keys", "Tab")
         terminal.shows(completed)
+
+
+@pytest.mark.parametrize("form", ["{}", "bash -c '{}'", "bash -c '{}' </dev/null"], ids=["typed", "script", "no keys"])
+def test_ctrl_c_leaves_a_loop_of_jobs(cluster, form):
+    (cluster.project / "job").write_text("echo begun; exec sleep 600\n")
+    terminal = cluster.terminal()
+    terminal.type(form.format("for n in 1 2; do gpu run -- sh job; done"))
+    terminal.shows("begun")
+    terminal.press("C-c")
+    terminal.wait_for_prompt()
+    assert (len(cluster.json("history")), cluster.status()["leases"]) == (1, [])
+
+
+def test_ctrl_c_on_a_script_spares_its_background_job(cluster):
+    terminal = cluster.terminal()
+    terminal.type("bash -c 'nohup gpu run -- python train.py 600 & sleep 600'")
+    cluster.written("nohup.out")
+    terminal.press("C-c")
+    terminal.wait_for_prompt()
+    steps = cluster.written("nohup.out").count("step")
+    eventually(lambda: f"step {steps + 2}/" in cluster.written("nohup.out"))
+
+
+def test_release_asks_about_work_in_a_shell_that_has_not_reached_the_gpu_yet(cluster):
+    lease = cluster.detach("reserve", "--on", "n2")
+    cluster.tmux("n2", "send-keys", "-t", f"=gpu-{lease}:", "tail -f /dev/null & echo yes > begun", "Enter")
+    cluster.written("begun")
+    terminal = cluster.terminal()
+    terminal.type("gpu release")
+    terminal.shows("Stop tail")
+
+
+def test_a_pager_down_the_pipeline_keeps_its_keys(cluster):
+    pager = (
+        "stty -icanon </dev/tty; read line; echo paging; until [ -e go ]; do sleep 0.05; done; head -c1 /dev/tty > key"
+    )
+    (cluster.project / "pager").write_text(pager)
+    terminal = cluster.terminal()
+    terminal.type("gpu run -- python train.py 600 | sh pager")
+    terminal.shows("paging")
+    terminal.press("q")
+    terminal.shows("\nq")
+    (cluster.project / "go").touch()
+    assert cluster.written("key") == "q"

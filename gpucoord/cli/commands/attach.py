@@ -11,7 +11,7 @@ import argparse
 import os
 
 from gpucoord.cli import session
-from gpucoord.cli.choosing import implied_lease, lease_id
+from gpucoord.cli.choosing import lease_id, lease_to_look_at
 from gpucoord.cli.terminal import say
 from gpucoord.client.connection import connect
 from gpucoord.client.tracker import Tracker
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with connect() as connection:
-        tracker = Tracker.find(connection, args.id or implied_lease(connection, "gpu attach {}"), say)
+        tracker = Tracker.find(connection, args.id or lease_to_look_at(connection, "gpu attach {}"), say)
         if not Kind(tracker.lease["kind"]).has_session:
             raise BadRequest(f"lease {tracker.id} started nothing, so it has no session: see `gpu show {tracker.id}`")
         if not (os.isatty(0) and os.isatty(1)):

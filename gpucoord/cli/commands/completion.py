@@ -45,7 +45,7 @@ def _candidates(typed: list[str]) -> list[str]:
     if verb not in verbs.VERBS or "--" in typed:
         return []
     actions = [action for action in verbs.load(verb)[1]._actions if action.help != argparse.SUPPRESS]
-    if typed[-1] == "--on" or (verb == "node" and typed[1:2] in (["remove"], ["drain"], ["resume"])):
+    if typed[-1] == "--on" or (verb == "node" and typed[1:] in (["remove"], ["drain"], ["resume"])):
         return _live("nodes", "name")
     if any(typed[-1] in action.option_strings and action.nargs != 0 for action in actions):
         return []

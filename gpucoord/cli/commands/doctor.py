@@ -57,7 +57,8 @@ def _examine() -> list[Finding]:
         findings = [Finding("problem", "config", str(error), "edit that file; the edit applies at once")]
     try:
         with Connection() as connection:
-            findings += checkup.check_running(connection)
+            told = findings[0].text  # the coordinator complains of a broken config too
+            findings += [finding for finding in checkup.check_running(connection) if not finding.text.endswith(told)]
     except NobodyListens:
         findings += checkup.check_without_coordinator(settings) if settings else []
     except GpuError as error:

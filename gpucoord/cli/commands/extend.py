@@ -15,7 +15,7 @@ from gpucoord.cli import describe
 from gpucoord.cli.choosing import implied_lease, lease_id
 from gpucoord.cli.terminal import say
 from gpucoord.client.connection import connect
-from gpucoord.model.errors import GpuError
+from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.units import format_duration, parse_duration
 
 
@@ -25,6 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.time.isdigit():  # an id, or a time with no unit
+        raise BadRequest(
+            f"the time comes last, with a unit: write `gpu extend {args.time} 1h` or `gpu extend {args.time}m`"
+        )
     seconds = parse_duration(args.time.removeprefix("+"))
     with connect() as connection:
         chosen = args.id or implied_lease(connection, f"gpu extend {{}} {format_duration(seconds)}")

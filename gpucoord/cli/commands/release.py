@@ -31,7 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", metavar="ID", nargs="*", type=lease_id, help="the leases to end")
     parser.add_argument("--all", action="store_true", help="all of mine")
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask before stopping live work")
-    parser.add_argument("--force", action="store_true", help="end it as `lost` now, for a node that is gone for good")
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="for a node that is gone: call it `lost` now, and stop it if the node returns",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -59,22 +63,28 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _ask_before_stopping(connection: Connection, leases: list[dict[str, Any]]) -> None:
-    gpus = [gpu for node in connection.call("status")["nodes"] for gpu in node["gpus"]]
-    at_stake = []
-    for lease in leases:
-        programs = [
-            p["name"] for gpu in gpus if lease["id"] in gpu["leases"] for p in gpu["processes"] if "C" in p["type"]
-        ]
-        if lease["state"] == "running" and (lease["kind"] == "job" or (lease["kind"] == "shell" and programs)):
-            what = lease["name"] if lease["kind"] == "job" else commas(dict.fromkeys(programs))
-            at_stake.append(f"{what} (lease {lease['id']}, {describe.rough(describe.held_s(lease) or 0)})")
+    at_stake = [
+        f"{what} (lease {lease['id']}, {describe.rough(describe.held_s(lease) or 0)})"
+        for lease in leases
+        if lease["state"] == "running" and (what := _live_work(connection, lease))
+    ]
     if at_stake and not confirm(f"Stop {commas(at_stake)}?"):
         raise GpuError("nothing was released")
 
 
+def _live_work(connection: Connection, lease: dict[str, Any]) -> str | None:
+    if lease["kind"] != "shell":
+        return str(lease["name"]) if lease["kind"] == "job" else None
+    tracker = Tracker.find(connection, lease["id"], say)
+    if not tracker.node_trouble:
+        with contextlib.suppress(GpuError):
+            return commas(dict.fromkeys(tracker.node().ask("programs", asker=os.getpid(), **tracker.files)["names"]))
+    return "whatever runs in the shell"
+
+
 def _report(tracker: Tracker, before: dict[str, Any], is_ours: bool) -> None:
     if before["ended_at"]:
-        say(f"lease {tracker.id} had already ended: {describe.ending(before)}")
+        say(f"lease {tracker.id} had already ended: {describe.ending(before)}" + ". For another, give its id" * is_ours)
         return
     if not tracker.ended and not is_ours:  # our own lease ends only after we do
         tracker.catch_up(lambda: tracker.node_trouble, PATIENCE_S)

@@ -17,6 +17,7 @@ import shlex
 from dataclasses import replace
 
 from gpucoord.cli import flags, requesting, session
+from gpucoord.cli.caller import calling_shell
 from gpucoord.cli.interrupts import raise_on_interrupt, withdrawn_if_interrupted
 from gpucoord.cli.terminal import say
 from gpucoord.client.connection import Connection, connect
@@ -34,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-d", "--detach", action="store_true", help="print the lease's id and return")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--export", action="store_true", help="no tmux: print lines for `eval`; ends with this shell")
-    how.add_argument("--adopt", action="store_true", help="lease the GPUs that my processes already use")
+    how.add_argument("--adopt", action="store_true", help="lease the GPUs my processes already use: one lease a node")
     flags.add_request_flags(parser)
     flags.add_environment_flags(parser)
 
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if args.adopt:
         request = flags.read_request(args, Kind.ADOPTED, wait_s=0)
     elif args.export:
-        request = flags.read_request(args, Kind.PROCESS, attended=True, holder=procs.identify(_calling_shell()))
+        request = flags.read_request(args, Kind.PROCESS, attended=True, holder=procs.identify(calling_shell()))
     else:
         request = flags.read_request(args, Kind.SHELL, attended=not args.detach)
         job = Job(None, args.chdir, flags.read_environment(args))
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
             tracker.wait_for_start()
         requesting.announce(tracker, submission)
         if args.export:
-            print("\n".join(f"export {name}={shlex.quote(value)};" for name, value in variables_of(tracker).items()))
+            print("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables_of(tracker).items()))
             if os.isatty(1):
                 say('these lines do nothing until this shell runs them: paste them, or use eval "$(gpu reserve ...)"')
         elif os.isatty(0) and os.isatty(1):
@@ -100,18 +101,3 @@ def _adopt(request: Request, args: argparse.Namespace) -> int:
     with Connection() as connection:
         submission = Submission(connection, request)
         return (requesting.report_dry_run if args.dry_run else requesting.submit_and_leave)(submission, args.json)
-
-
-def _calling_shell() -> int:
-    """The shell that will `eval` our output. Subshells and wrappers between us write to the same pipe."""
-
-    def output_of(pid: int) -> str:
-        try:
-            return os.readlink(f"/proc/{pid}/fd/1")
-        except OSError:
-            return ""
-
-    ours, pid = output_of(os.getpid()), os.getppid()
-    while ours.startswith("pipe:") and output_of(pid) == ours and procs.Stat(pid).parent > 1:
-        pid = procs.Stat(pid).parent
-    return pid

@@ -67,3 +67,7 @@ def _stop() -> None:
             raise GpuError(f"the coordinator has not stopped. It is safe to `kill -9 {process.split(':')[1]}`")
         time.sleep(0.02)
     say("the coordinator has stopped; running work carries on")
+    try:
+        load(config_path())
+    except GpuError as error:
+        say(f"it will not start again until the config is put right: {error}")

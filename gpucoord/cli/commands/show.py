@@ -9,24 +9,25 @@ import argparse
 from collections.abc import Iterator
 
 from gpucoord.cli import describe
-from gpucoord.cli.choosing import implied_lease, lease_id
+from gpucoord.cli.choosing import lease_id, lease_to_look_at
 from gpucoord.cli.terminal import paint, print_json, say, wrap
 from gpucoord.client.connection import connect
 from gpucoord.client.tracker import Tracker
-from gpucoord.model.text import count
 from gpucoord.model.units import format_duration
 
 LABEL = 11
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", nargs="?", type=lease_id, help="default: the one I am in, or my only one")
+    parser.add_argument(
+        "id", metavar="ID", nargs="?", type=lease_id, help="default: the one I am in, my only one, or my last"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:
     with connect() as connection:
-        tracker = Tracker.find(connection, args.id or implied_lease(connection, "gpu show {}"), say)
+        tracker = Tracker.find(connection, args.id or lease_to_look_at(connection, "gpu show {}"), say)
     if args.json:
         print_json(tracker.lease)
         return
@@ -41,12 +42,12 @@ def _facts(tracker: Tracker) -> Iterator[tuple[str, str | None]]:
     yield "Name", lease["name"]
     yield "Note", lease["note"]
     if tracker.state == "queued":
-        yield "State", f"queued, number {lease['position'] or 1} in line; its start cannot be foreseen"
+        yield "State", f"queued, number {lease['position'] or 1} in line"
         yield "Waits for", lease["reason"]
     else:
         yield "State", describe.ending(lease) + ", in overtime" * lease["overtime"]
     yield "Node", tracker.node_trouble
-    yield "GPUs", describe.place(lease["gpus"]) or count(lease["gpu_count"], "GPU")
+    yield "GPUs", describe.place(lease["gpus"]) or f"{lease['gpu_count']} wanted"
     yield "Asked for", lease["time_s"] and format_duration(lease["time_s"]) + ", strict" * lease["strict"]
     yield "Submitted", describe.local_time(lease["submitted_at"])
     yield "Started", lease["started_at"] and describe.local_time(lease["started_at"])

@@ -15,20 +15,22 @@ from . import wire
 
 
 class Child:
-    """`on_terminal` says which of standard input, output and error are the terminal. The rest are pipes."""
+    """`streams` says what standard input, output and error are: "terminal", "pipe", or for the last, "stdout"."""
 
-    def __init__(self, command: list[str], directory: str, env: dict[str, str], on_terminal: list[bool]) -> None:
+    def __init__(self, command: list[str], directory: str, env: dict[str, str], streams: list[str]) -> None:
         self._command, self._directory, self._env = command, directory, env
         self.terminal, self._its_terminal = os.openpty()
         self.input = self.terminal
         self.outputs = {self.terminal: wire.TERMINAL}
         self._its_streams = [self._its_terminal] * 3
-        if not on_terminal[0]:
+        if streams[0] == "pipe":
             self._its_streams[0], self.input = os.pipe()
         for number, stream in ((1, wire.STDOUT), (2, wire.STDERR)):
-            if not on_terminal[number]:
+            if streams[number] == "pipe":
                 ours, self._its_streams[number] = os.pipe()
                 self.outputs[ours] = stream
+        if streams[2] == "stdout":
+            self._its_streams[2] = self._its_streams[1]
         for fd in (self.input, *self.outputs):
             os.set_blocking(fd, False)
         self.leader = self.pid = 0
@@ -52,10 +54,13 @@ class Child:
         self.leader = os.fork()
         if self.leader == 0:
             self._lead_session(news)
-        # Our end of its terminal stays open, so that it can close and reopen /dev/tty.
-        for fd in {news, *self._its_streams} - {self._its_terminal}:
+        # We keep its terminal open, so that it can close and reopen /dev/tty; and its input, to see what is left.
+        for fd in {news, *self._its_streams[1:]} - {self._its_terminal}:
             os.close(fd)
         self.pid = int(os.read(self._news, 16) or 0)
+
+    def unread_input(self) -> int:
+        return int(struct.unpack("i", fcntl.ioctl(self._its_streams[0], termios.FIONREAD, b"\0" * 4))[0])
 
     def reap(self) -> None:
         """Collect whatever has ended: as a subreaper we inherit every orphan."""

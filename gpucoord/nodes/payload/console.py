@@ -38,6 +38,7 @@ class Console:
         self._to_pane, self._to_child = bytearray(), bytearray()
         self._input_open, self._input_ends = True, False
         self.has_pane = True
+        self.input_given = 0
         with contextlib.suppress(termios.error):
             tty.setraw(0, termios.TCSANOW)
         os.set_blocking(0, False)
@@ -162,9 +163,12 @@ class Console:
     def _flush(self) -> None:
         if self._driver_due and time.monotonic() > self._driver_due:
             self._lose_driver()
-        for fd, pending in ((0, self._to_pane), (self._child.input, self._to_child)):
-            if pending:
-                del pending[: _write(fd, pending)]
+        if self._to_pane:
+            del self._to_pane[: _write(0, self._to_pane)]
+        if self._to_child:
+            written = _write(self._child.input, self._to_child)
+            self.input_given += written
+            del self._to_child[:written]
         if self._input_ends and self._input_open and not self._to_child and self._child.input != self._child.terminal:
             self._input_open = False
             os.close(self._child.input)

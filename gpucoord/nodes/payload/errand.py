@@ -12,15 +12,15 @@ import subprocess
 import threading
 from typing import Any
 
-from . import files, host, wire
+from . import files, host, procs, wire
 from .files import MAIN, Run
 from .joblog import LogReader
 
 # These describe the terminal or the login that the command was typed in, not the job.
-OF_THE_TERMINAL = ("TMUX", "TMUX_PANE", "STY", "WINDOW", "COLUMNS", "LINES", "OLDPWD", "SHLVL", "_", "SSH_TTY")
+OF_THE_TERMINAL = ("TMUX", "TMUX_PANE", "OLDPWD", "SHLVL", "_", "SSH_TTY")
 # These are wrong on any other machine, so the node's own values are used.
 OF_THE_MACHINE = (
-    *("HOME", "USER", "LOGNAME", "HOSTNAME", "HOST", "DISPLAY", "XAUTHORITY", "TMUX_TMPDIR", "KRB5CCNAME"),
+    *("HOME", "USER", "LOGNAME", "HOSTNAME", "DISPLAY", "XAUTHORITY", "TMUX_TMPDIR", "KRB5CCNAME"),
     *("XDG_RUNTIME_DIR", "XDG_STATE_HOME", "XDG_SESSION_ID", "DBUS_SESSION_BUS_ADDRESS", "GPUCOORD_CLUSTER"),
     *("SSH_AUTH_SOCK", "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION"),
 )
@@ -128,22 +128,42 @@ def locate(token: str, node: str, attempt: int) -> dict[str, Any]:
     return {}
 
 
-def output(token: str, node: str, attempt: int, offset: int, follow: bool, drive: bool) -> dict[str, Any] | None:
+def programs(token: str, node: str, attempt: int, asker: int) -> dict[str, Any]:
+    """What stopping the lease would stop, besides idle shells and the `gpu` command that asks."""
+    run = Run.of(token, node, attempt)
+    names = []
+    for window in run.live_windows():
+        supervisor = int(run.read(f"{window}.window")["process"].split(":")[1])
+        found = procs.descendants(supervisor, spare=lambda stat: stat.pid == asker or stat.name == procs.COORDINATOR)
+        names += [stat.name for stat in found if stat.name != procs.SUPERVISOR and not stat.is_interactive_shell]
+    return {"names": names}
+
+
+def other_windows(token: str, node: str, attempt: int) -> dict[str, Any]:
+    """In the order they were opened."""
+    run = Run.of(token, node, attempt)
+    names = set(run.windows()) - {MAIN}
+    return {"names": sorted(names, key=lambda name: os.path.getmtime(run.path(f"{name}.window")))}
+
+
+def output(
+    token: str, node: str, attempt: int, window: str, offset: int, follow: bool, drive: bool
+) -> dict[str, Any] | None:
     """Send the log as frames, then an EXIT frame. With `drive`, frames from the client go to the job."""
     run = Run.of(token, node, attempt)
-    log = LogReader(run, MAIN, offset)
-    line = run.connect(MAIN) if follow else None
+    log = LogReader(run, window, offset)
+    line = run.connect(window) if follow else None
     if line:
         with contextlib.suppress(OSError):
             line.sendall(wire.frame(wire.FOLLOW, b"drive" if drive else b""))
     wire.send()
     threading.Thread(target=_forward_input, args=(line,), daemon=True).start()
     while True:
-        goes_on = follow and run.is_live(MAIN)
+        goes_on = follow and run.is_live(window)
         for stream, data in log.new_output():
             wire.write_all(1, wire.frame(stream, data))
         if not goes_on:
-            wire.write_all(1, wire.frame(wire.EXIT, json.dumps(run.read(f"{MAIN}.exit") or {}).encode()))
+            wire.write_all(1, wire.frame(wire.EXIT, json.dumps(run.read(f"{window}.exit") or {}).encode()))
             return None
         if select.select([line] if line else [], [], [], 1)[0] and line:
             with contextlib.suppress(OSError):
@@ -163,7 +183,9 @@ def _forward_input(line: socket.socket | None) -> None:
 def main(verb: str, args: dict[str, Any], state_home: str | None) -> None:
     if state_home:
         os.environ["XDG_STATE_HOME"] = state_home
-    verbs: dict[str, Any] = {call.__name__: call for call in (stage, discard, interrupt, locate, output)}
+    verbs: dict[str, Any] = {
+        call.__name__: call for call in (stage, discard, interrupt, locate, programs, other_windows, output)
+    }
     try:
         answer = verbs[verb](**args)
     except OSError as error:

@@ -123,9 +123,11 @@ class Run:
         identity = (self.read(f"{window}.window") or {}).get("process")
         return identity is not None and procs.is_alive(identity) and not self.has(f"{window}.exit")
 
+    def windows(self) -> list[str]:
+        return sorted(name[: -len(".window")] for name in os.listdir(self.directory) if name.endswith(".window"))
+
     def live_windows(self) -> list[str]:
-        names = (name[: -len(".window")] for name in os.listdir(self.directory) if name.endswith(".window"))
-        return sorted(filter(self.is_live, names))
+        return list(filter(self.is_live, self.windows()))
 
     def connect(self, window: str) -> socket.socket | None:
         """A line to a window's supervisor, which closes when that ends. Connecting makes it reread its orders."""

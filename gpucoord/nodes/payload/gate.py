@@ -5,6 +5,7 @@ It takes no command, path or variable name from the coordinator, and checks ever
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
@@ -41,8 +42,8 @@ class Gate:
             self.watches = {key: watch for key, watch in self.watches.items() if key[0] != token or watch.lingers}
         elif verb not in ("stop", "lapse", "limit", "warn"):
             raise ValueError(f"unknown verb {verb!r}")
-        elif not os.path.isdir(run.directory):
-            return  # it never started here
+        elif not os.path.isdir(run.directory) or run.is_over:
+            return
         elif verb == "stop":
             run.ask_to_stop("stopped", signal.SIGTERM)
         elif verb == "lapse":
@@ -105,13 +106,15 @@ def _amend_orders(run: Run, **changes: object) -> None:
 def _warn(run: Run, text: str) -> None:
     if not text.isprintable():
         raise ValueError("a notice must be one plain line")
-    try:
-        _amend_orders(run, notice=text, notice_at=time.time())
-    except OSError:
-        return  # on a full disk, a notice must not hold up the orders behind it
+    _amend_orders(run, notice=text, notice_at=time.time())
 
 
-def main(node: str, supervisor: str) -> None:
+def main(node: str, supervisor: str, cluster: str, coordinator: str | None) -> None:
+    if coordinator:
+        with contextlib.suppress(OSError):
+            path = host.managed_by_path(host.cluster_name(cluster))
+            files.make_private_dir(os.path.dirname(path))
+            files.write(path, coordinator)
     gate, lines = Gate(node, supervisor), wire.Lines()
     wire.send(
         seat=host.seat(),

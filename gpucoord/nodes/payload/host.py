@@ -22,6 +22,11 @@ def socket_name(cluster: str) -> str:
     return "\0gpucoord/" + cluster
 
 
+def managed_by_path(cluster: str) -> str:
+    """Names this node's coordinator, so that `gpu` does not start a second one while that is away."""
+    return os.path.join(state_dir(), "managed-by", f"{socket.gethostname()}.{cluster}".replace("/", "_"))
+
+
 def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name

@@ -52,7 +52,8 @@ def _gpu(index: int) -> dict[str, Any]:
     gpu: dict[str, Any] = {"index": index}
     try:
         handle = nv.nvmlDeviceGetHandleByIndex(index)
-        gpu["uuid"] = nv.nvmlDeviceGetUUID(handle)
+        uuid = nv.nvmlDeviceGetUUID(handle)
+        gpu["uuid"] = uuid if uuid.startswith("GPU-") else None
         gpu.update(_readings(handle))
     except nv.NVMLError as error:
         if error.value in (nv.NVML_ERROR_FUNCTION_NOT_FOUND, nv.NVML_ERROR_LIB_RM_VERSION_MISMATCH):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .host import boot_id, user_name
 
+SUPERVISOR, COORDINATOR = "gpu-supervisor", "gpu-coordinator"
+PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 SHELLS = ("bash", "zsh", "fish", "sh", "dash", "ksh", "tcsh", "csh")
 
 
@@ -26,6 +28,13 @@ class Stat:
         self.parent = int(fields[1])
         self.started = int(fields[19])
         self.ignored_signals = int(fields[30])
+
+    @property
+    def is_shell(self) -> bool:
+        """A shell that runs a script goes by the script's name."""
+        with contextlib.suppress(OSError):
+            return self.name in SHELLS or os.path.basename(os.readlink(f"/proc/{self.pid}/exe")) in SHELLS
+        return False
 
     @property
     def is_interactive_shell(self) -> bool:
@@ -62,17 +71,42 @@ def program_name(command_line: str) -> str:
     return words[0].rsplit("/", 1)[-1][:64] if words else "?"
 
 
-def descendants() -> list[Stat]:
+def descendants(root: int | None = None, spare: Callable[[Stat], bool] = lambda stat: False) -> list[Stat]:
+    """Of this process, by default. What `spare` picks is left out, with its own descendants."""
     children: dict[int, list[Stat]] = {}
     for entry in os.listdir("/proc"):
         if entry.isdigit():
             with contextlib.suppress(OSError):
                 stat = Stat(int(entry))
-                children.setdefault(stat.parent, []).append(stat)
-    found = children.pop(os.getpid(), [])
+                if not spare(stat):
+                    children.setdefault(stat.parent, []).append(stat)
+    found = children.pop(root or os.getpid(), [])
     for stat in found:  # grows as it goes
         found.extend(children.pop(stat.pid, []))
     return [stat for stat in found if not stat.dead]
+
+
+def open_file(pid: int, fd: int | str) -> str:
+    """What a process has open under that number, as in `pipe:[123]`; or ""."""
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{fd}")
+    except OSError:
+        return ""
+
+
+def name_this_process(name: str) -> None:
+    """So that a `pkill python`, which is meant for a job, passes it by."""
+    _prctl(PR_SET_NAME, name.encode())
+
+
+def become_subreaper() -> None:
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: bytes | int) -> None:
+    import ctypes  # slow to import, and clients have no use for it
+
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def send_signal(processes: Iterable[Stat], *signals: int) -> None:

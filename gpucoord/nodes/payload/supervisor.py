@@ -6,7 +6,6 @@ It is a subreaper, so whatever the command starts stays its descendant, however 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -21,7 +20,6 @@ from .console import Console
 from .files import MAIN, Run
 from .joblog import LogWriter
 
-PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 LEFTOVER_GRACE_S = 2  # for a `tee` or an upload to finish after the command has
 EXIT_RECORD_SIZE = 1024
 
@@ -64,7 +62,7 @@ class Supervisor:
             os.umask(job["umask"])
         with contextlib.suppress(OSError):
             os.chdir(directory)  # where tmux thinks the pane is
-        child = Child(command, directory, env, self._foreground["on_terminal"] if self._foreground else [True] * 3)
+        child = Child(command, directory, env, self._foreground["streams"] if self._foreground else ["terminal"] * 3)
         if self._is_job:
             child.adjust_for_job(echo=not self._foreground or self._foreground["raw"])
         if self._foreground:
@@ -94,7 +92,7 @@ class Supervisor:
         killer = os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None
         remarks = []
         if self._is_job and self._sweep and self._sweep.found and self._outcome == "exited":
-            remarks.append(f"stopped what it left running ({len(self._sweep.found)} found)")
+            remarks.append(f"processes that it left running were stopped: {len(self._sweep.found)}")
         if self._log.lost_bytes:
             remarks.append(f"{self._log.lost_bytes} bytes of its output could not be written to the log")
         return {
@@ -103,13 +101,14 @@ class Supervisor:
             "signal": killer,
             "detail": "; ".join(remarks) or None,
             "lost_bytes": self._log.lost_bytes,
+            "input_read": self._console.input_given - self._child.unread_input(),
         }
 
     def _is_finished(self) -> bool:
         if self._child.all_gone:
             return True
         if self._sweep:
-            return self._sweep.has_given_up
+            return self._sweep.is_over
         # What somebody left under nohup is theirs to keep, once the lease has ended without a stop.
         return self._child.status is not None and not self._is_job and self._told_over
 
@@ -182,10 +181,9 @@ class Supervisor:
 def main() -> None:
     run = Run(sys.argv[1])
     window = sys.argv[2] if len(sys.argv) > 2 else f"window-{os.getpid()}"
-    libc = ctypes.CDLL(None)
-    libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    # `pkill python` is meant for the job, and somebody must live to record its end.
-    libc.prctl(PR_SET_NAME, b"gpu-supervisor", 0, 0, 0)
+    procs.become_subreaper()
+    procs.name_this_process(procs.SUPERVISOR)
+    # Somebody must live to record how the job ended.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 

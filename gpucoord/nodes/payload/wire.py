@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import struct
 import threading
 from typing import Any
@@ -20,7 +21,10 @@ _sending = threading.Lock()
 def write_all(fd: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
-        view = view[os.write(fd, view) :]
+        try:
+            view = view[os.write(fd, view) :]
+        except BlockingIOError:  # whoever shares the descriptor has made it so
+            select.select([], [fd], [])
 
 
 def send(**message: Any) -> None:
