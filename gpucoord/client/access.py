@@ -1,6 +1,7 @@
 """The user's own way onto a node: directly if this is it, and otherwise with the system's ssh."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -53,7 +54,7 @@ class NodeAccess:
         if self.is_direct:
             return words
         # Somebody who shares connections already may have passed 2FA on theirs.
-        sharing = () if self.ssh.get("controlpath") else _connection_sharing()
+        sharing = () if self.ssh.get("controlpath") else _connection_sharing(self.ssh)
         return [*self.ssh.command(*sharing, terminal=terminal), bundle.shell_line(words)]
 
     def start(self, verb: str, **args: object) -> "Errand":
@@ -124,7 +125,7 @@ class Errand:
         raise NodeLost(f"cannot reach {self._node.name}: {cause}")
 
 
-def _connection_sharing() -> tuple[str, ...]:
+def _connection_sharing(ssh: SshTarget) -> tuple[str, ...]:
     """ssh options that keep a login open for the next command, which then costs a twenty-fifth."""
     directory = os.path.join(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir(), f"gpucoord-{os.getuid()}")
     try:
@@ -133,7 +134,10 @@ def _connection_sharing() -> tuple[str, ...]:
     except OSError:
         return ()
     is_ours = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
-    # ssh adds 58 bytes to the directory, a socket's path may have 104, and an option may need no quoting.
-    if not is_ours or not re.fullmatch(r"[\w/.-]{1,44}", directory, re.ASCII):
+    # We and ssh add 34 bytes to the directory, a socket's path may have 104, and an option may need no quoting.
+    if not is_ours or not re.fullmatch(r"[\w/.-]{1,68}", directory, re.ASCII):
         return ()
-    return "ControlMaster=auto", f"ControlPath={directory}/%C", "ControlPersist=10m"
+    # Not ssh's own %C: two nodes can have one address behind different jump hosts.
+    route = [ssh.target, *map(ssh.get, ("user", "hostname", "port", "proxyjump", "proxycommand"))]
+    name = hashlib.sha256(ascii(route).encode()).hexdigest()[:16]
+    return "ControlMaster=auto", f"ControlPath={directory}/{name}", "ControlPersist=10m"

@@ -146,9 +146,7 @@ class Session:
         if not 0 < seconds <= LONGEST_S:
             raise BadRequest("a lease is extended by more than zero and at most 3650d")
         if found.ended or found.state is State.STOPPING:
-            raise GpuError(
-                f"lease {found.id} has ended or is stopping, so it is too late to extend it: ask for a new one"
-            )
+            raise GpuError(f"it is too late to extend lease {found.id} ({found.state}): ask for a new one")
         self._commit(steps.extend(found, seconds, self._coordinator.config.settings.policy, time.time()))
         await self._coordinator.until(lambda: self._is_delivered(found), DELIVERY_S)
         return self._tracking(self._lease(lease)) | {"delivered": self._is_delivered(found)}
@@ -156,10 +154,9 @@ class Session:
     @operation
     async def drain(self, node: str, index: int | None, note: str | None) -> None:
         target, label = self._drain_target(await self._node(node), index)
-        drains = self._ledger.drains.get(node, {}) | {
-            target: f"drained by {self._user}" + (f": {note}" if note else "")
-        }
-        self._ledger.set_drains(node, drains, "drained", f"{label} {drains[target]}", time.time())
+        why = f"drained by {self._user}" + (f": {note}" if note else "")
+        drains = self._ledger.drains.get(node, {}) | {target: why}
+        self._ledger.set_drains(node, drains, "drained", f"{label} {why}", time.time())
         self._fleet.pollers[node].outdate()
 
     @operation

@@ -48,6 +48,7 @@ def test_a_team_of_one_keeps_its_machine_and_its_job_when_it_adds_a_node(lab):
     lab.boot(n1=1, n2=1)
     lease = lab.hold()
     [here] = names(lab)
+    lab.gpu("serve", "--stop")
     lab.gpu("node", "add", "n2")
     assert names(lab) == [here, "n2"]
     assert lab.gpu("run", "--", "printenv", "HOSTNAME").stdout == "n2\n"

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.waiting import eventually
+
 
 @pytest.fixture
 def apart(lab):
@@ -48,3 +50,16 @@ def test_off_the_nodes_a_job_gets_the_login_environment_and_the_home(apart):
 
 def test_a_shared_directory_that_cannot_be_written_is_still_recognised(cluster):
     assert cluster.gpu("run", "--on", "n2", "--", "pwd", cwd="/proc/sys").stderr == ""
+
+
+def test_nodes_that_share_a_home_keep_their_leases_apart(lab):
+    home = lab.add_node("n1", 1).home
+    other = lab.add_node("n2", 1)
+    other.env["HOME"] = str(home)
+    other.sshd.launcher = lab.own_disk_at(other.home)
+    lab.boot().serve()
+    first = lab.hold()
+    assert lab.gpu("run", "--", "printenv", "HOSTNAME").stdout == "n2\n"
+    assert lab.lease(first)["state"] == "running"
+    lab.gpu("release", first)
+    eventually(lambda: not lab.job_files(), lab.job_files)

@@ -38,7 +38,7 @@ class Cluster(Lab):
         for name, count in gpus.items():
             self.add_node(name, count)
         self.start()
-        self.env = self.user_env(next(iter(gpus)))
+        self.env = self.user_env(next(iter(gpus or self.nodes)))
         self.config = Path(self.env["HOME"], ".config/gpucoord/config.toml")
         return self
 

@@ -11,13 +11,15 @@ Examples:
 """
 
 import argparse
+import contextlib
 from typing import Any
 
 from gpucoord.cli.terminal import say
 from gpucoord.client.connection import connect
 from gpucoord.config.edit import remove_node
+from gpucoord.config.paths import config_path
 from gpucoord.config.read import load, this_machine
-from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.errors import BadRequest, GpuError, Unreachable
 from gpucoord.model.text import commas, printable
 
 
@@ -45,6 +47,9 @@ def _add(hosts: list[str]) -> None:
 
     specs = list(map(onboarding.read_host, hosts))
     connection = onboarding.running_coordinator()
+    if not connection and not load(config_path()).nodes:
+        with contextlib.suppress(Unreachable):  # this machine has no GPUs
+            connection = connect()
     if connection and not load(onboarding.config_in_force(connection)).nodes and this_machine() not in specs:
         # It was the node only because none was listed, and adding another must not drop it.
         specs = [this_machine()] * any(node["gpus"] for node in connection.call("status")["nodes"]) + specs
