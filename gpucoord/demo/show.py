@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from gpucoord.demo.lab import Lab
+from gpucoord.demo.sshd import can_give_terminals
 from gpucoord.model.errors import GpuError
 
 WELCOME = """\
@@ -65,6 +66,8 @@ def _type(lab: Lab, command: str, remark: str = "", shown: bool = True) -> None:
 
 def _open_shell(lab: Lab) -> None:
     print(SUGGESTIONS, flush=True)
+    if not can_give_terminals():
+        print("On this machine the demo's sshd cannot open terminals, so reserve `--on node01`.\n", flush=True)
     with (lab.nodes["node01"].home / ".bashrc").open("a") as bashrc:
         bashrc.write('case $- in *i*) eval "$(gpu completion bash)" ;; esac\n')
     subprocess.run(["bash", "-i"], env=lab.user_env("node01"), cwd=lab.project)

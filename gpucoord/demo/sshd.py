@@ -1,6 +1,7 @@
 """A real OpenSSH server on loopback, run by the current account for itself."""
 
 import contextlib
+import grp
 import os
 import pwd
 import shutil
@@ -17,6 +18,18 @@ START_S = 15
 
 def find_sshd() -> str | None:
     return shutil.which("sshd", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
+
+
+def can_give_terminals() -> bool:
+    """sshd insists on terminals of the group `tty`. Where new ones are not, as in some sandboxes, that takes root."""
+    ours, theirs = os.openpty()
+    try:
+        return os.getuid() == 0 or grp.getgrnam("tty").gr_gid in (os.fstat(theirs).st_gid, *os.getgroups())
+    except KeyError:
+        return True
+    finally:
+        os.close(ours)
+        os.close(theirs)
 
 
 def make_key(path: Path) -> str:

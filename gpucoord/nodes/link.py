@@ -81,6 +81,9 @@ class Program:
         except TimeoutError:
             with contextlib.suppress(ProcessLookupError):
                 self._process.kill()
+        # Or asyncio prints the broken pipe of a login that failed.
+        with contextlib.suppress(OSError):
+            await asyncio.wait_for(self._process.stdin.wait_closed(), 1)
 
     async def _read(self) -> bytes:
         assert self._process.stdout

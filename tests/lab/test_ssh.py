@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from gpucoord.demo.sshd import make_key
+from tests.support.terminal import needs_ssh_terminals
 from tests.support.waiting import eventually
 
 CARRIER = """
@@ -106,7 +107,8 @@ def test_noisy_start_up_files_do_no_harm(hosts):
 def test_an_unknown_or_changed_host_key_is_refused(hosts):
     known = hosts.root / "known_hosts"
     known.write_text("")
-    assert "host key is not known" in hosts.gpu("init", "n2", code=1).stderr
+    complaint, _ = hosts.gpu("init", "n2", code=1).stderr.splitlines()
+    assert "host key is not known" in complaint
     prepend(hosts, "UserKnownHostsFile none")
     assert "host key is not known" in carrier(hosts)
     known.write_text(f"[127.0.0.1]:{hosts.nodes['n2'].sshd.port} {make_key(hosts.root / 'other')}\n")
@@ -116,6 +118,7 @@ def test_an_unknown_or_changed_host_key_is_refused(hosts):
     assert "Accepted" not in (hosts.nodes["n2"].folder / "sshd.log").read_text()
 
 
+@needs_ssh_terminals
 def test_on_a_terminal_init_lets_ssh_ask_about_a_new_host(hosts):
     (hosts.root / "known_hosts").write_text("")
     terminal = hosts.terminal()

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from gpucoord.cli.terminal import width
+from tests.support.terminal import needs_ssh_terminals
 from tests.support.waiting import eventually, is_running
 
 
@@ -56,6 +57,7 @@ def test_redirecting_one_stream_leaves_the_others_on_the_terminal(cluster):
     assert (cluster.project / "out").read_bytes() == b"hi there\n"
 
 
+@needs_ssh_terminals
 def test_closing_the_terminal_leaves_the_job_to_attach_to(cluster):
     terminal = cluster.terminal()
     terminal.type("gpu run --on n2 -- sh -c 'echo read$0; read word; echo got $word; exit 9' y")
@@ -108,7 +110,7 @@ def test_status_fits_80_columns_and_lets_no_escape_sequence_through(cluster):
     assert "\x1b[32m" not in terminal.tmux("capture-pane", "-pe")
 
 
-@pytest.mark.parametrize("node", ["n1", "n2"], ids=["here", "over ssh"])
+@pytest.mark.parametrize("node", ["n1", pytest.param("n2", marks=needs_ssh_terminals)], ids=["here", "over ssh"])
 def test_reserve_opens_a_shell_in_which_gpu_commands_work(cluster, node):
     with (cluster.nodes[node].home / ".bashrc").open("a") as bashrc:
         bashrc.write("export CUDA_VISIBLE_DEVICES=5 FROM_RC=yes\n")

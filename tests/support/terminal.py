@@ -1,8 +1,14 @@
 import itertools
 import subprocess
 
+import pytest
+
+from gpucoord.demo.sshd import can_give_terminals
 from tests.support.waiting import eventually
 
+needs_ssh_terminals = pytest.mark.skipif(
+    not can_give_terminals(), reason="only root's sshd can open terminals on this /dev/pts"
+)
 _numbers = itertools.count()
 
 
