@@ -9,6 +9,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
+
 from gpucoord.cli import verbs
 from tests.support.waiting import eventually
 
@@ -74,6 +76,7 @@ def test_every_verb_has_examples_that_parse():
             parser.parse_args(shlex.split(example))
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="argparse lays out help differently from 3.13 on")
 def test_the_command_reference_is_the_help():
     generated = subprocess.run([sys.executable, ROOT / "scripts/reference"], capture_output=True, text=True, check=True)
     assert generated.stdout == (ROOT / "docs/commands.md").read_text(), "run: scripts/reference > docs/commands.md"

@@ -1,4 +1,5 @@
 import itertools
+import re
 import subprocess
 
 import pytest
@@ -32,7 +33,7 @@ class Terminal:
         self.tmux("send-keys", *keys)
 
     def screen(self, *flags):
-        return self.tmux("capture-pane", "-p", "-J", "-S", "-", *flags)
+        return re.sub(r" +\n", "\n", self.tmux("capture-pane", "-p", "-J", "-S", "-", *flags))
 
     def shows(self, text):
         return eventually(lambda: text in (screen := self.screen()) and screen, self.screen)
