@@ -26,9 +26,7 @@ def running_coordinator() -> Connection | None:
         connection = Connection()
     except NobodyListens:
         return None
-    if connection.greeting.get("relayed"):
-        connection.close()
-        raise GpuError(f"this machine is a node of {connection.greeting['address']}: run this command there")
+    connection.require_same_machine()
     return connection
 
 

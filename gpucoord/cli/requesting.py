@@ -35,7 +35,7 @@ def submit_and_leave(submission: Submission, as_json: bool) -> int:
     if tracker.state == "queued":
         say(f"lease {tracker.id} waits, and will start by itself: {tracker.lease['reason']}")
     else:
-        announce(tracker, submission)
+        _announce(tracker, submission)
     if as_json:
         print_json(tracker.lease)
     else:
@@ -43,7 +43,17 @@ def submit_and_leave(submission: Submission, as_json: bool) -> int:
     return 0
 
 
-def announce(tracker: Tracker, submission: Submission) -> None:
+def submit_and_wait(submission: Submission) -> Tracker:
+    """For the foreground: returns once it has started."""
+    tracker = submission.submit(say)
+    with withdrawn_if_interrupted(tracker):
+        tracker.wait_for_start()
+        if submission.request.kind is not Kind.JOB or _has_news(tracker, submission):
+            _announce(tracker, submission)
+    return tracker
+
+
+def _announce(tracker: Tracker, submission: Submission) -> None:
     """Where it runs, and any limit that could end it."""
     request, gpus = submission.request, tracker.lease["gpus"]
     terms = ""
@@ -67,7 +77,7 @@ def exit_code_of(lease: dict[str, Any]) -> int:
     return 0 if went_well else GpuError.exit_code
 
 
-def has_news(tracker: Tracker, submission: Submission) -> bool:
+def _has_news(tracker: Tracker, submission: Submission) -> bool:
     """In a pipeline, standard error is the job's own unless there is something that must be said."""
     elsewhere = submission.other_directory(tracker.lease["gpus"][0]["node"])
     return os.isatty(2) or submission.request.strict or elsewhere is not None

@@ -15,11 +15,9 @@ from typing import IO, Any
 
 from gpucoord.model.errors import GpuError
 from gpucoord.nodes import bundle
-from gpucoord.nodes.openssh import SshTarget, last_line
+from gpucoord.nodes.openssh import SSH_FAILED, SshTarget, last_line
 from gpucoord.nodes.payload import host, wire
 from gpucoord.nodes.payload.loader import READY
-
-SSH_FAILED = 255
 
 
 class NodeLost(GpuError):

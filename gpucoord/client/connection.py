@@ -6,7 +6,7 @@ import json
 import os
 import socket
 
-from gpucoord.model.errors import NotYours, Unreachable, error_for
+from gpucoord.model.errors import GpuError, NotYours, Unreachable, error_for
 from gpucoord.nodes.payload import host
 
 TYPE_CHECKING = False
@@ -44,6 +44,11 @@ class Connection:
     def close(self) -> None:
         self._lines.close()
         self._socket.close()
+
+    def require_same_machine(self) -> None:
+        """For what touches the coordinator's own files or process."""
+        if self.greeting.get("relayed"):
+            raise GpuError(f"this machine is a node of {self.greeting['address']}: run this command there")
 
     def call(self, op: str, timeout: float | None = ANSWER_S, **args: object) -> Any:
         self._socket.settimeout(timeout)

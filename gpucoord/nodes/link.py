@@ -18,14 +18,13 @@ from typing import Any
 from gpucoord.model.errors import GpuError
 from gpucoord.model.settings import LOCAL, NodeSpec
 from gpucoord.nodes import bundle
-from gpucoord.nodes.openssh import SshTarget, last_line
+from gpucoord.nodes.openssh import SSH_FAILED, SshTarget, last_line
 from gpucoord.nodes.payload.loader import READY
 from gpucoord.nodes.payload.wire import Lines
 
 with warnings.catch_warnings(action="ignore"):  # cryptography's deprecations are not the user's concern
     import asyncssh
 
-SSH_FAILED = 255
 NOT_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
 Process = asyncio.subprocess.Process | asyncssh.SSHClientProcess[bytes]
 

@@ -10,6 +10,7 @@ import subprocess
 from gpucoord.model.errors import GpuError
 from gpucoord.nodes.payload import files, host
 
+SSH_FAILED = 255  # ssh's own exit code, as against the remote command's
 # Settings meant for a person's login, which would break or outlive a program's.
 _NOT_INTERACTIVE = ("RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no", "PermitLocalCommand=no")
 _ADVICE = {

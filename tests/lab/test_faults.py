@@ -83,7 +83,7 @@ def test_a_frozen_link_is_noticed_and_a_release_waits_for_the_node(lab):
 
 def test_a_start_that_never_arrived_is_not_made_late_over_other_work(lab):
     lab.boot(n1=1).serve()
-    gate = next(pid for pid in lab.processes() if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"-gate\0"))
+    [gate] = lab.node_programs("gate")
     os.kill(gate, signal.SIGSTOP)
     lab.spawn("gpu", "run", "--", "sh", "-c", "echo once >> runs")
     eventually(lambda: [lease["state"] for lease in lab.status()["leases"]] == ["starting"])

@@ -2,7 +2,7 @@
 
 import getpass
 import os
-import subprocess
+import signal
 
 import pytest
 
@@ -88,12 +88,21 @@ def test_a_wedged_driver_blocks_only_its_node_and_ends_no_lease(lab, probe):
     assert lab.gpu("run", "--", "printenv", "HOSTNAME").stdout == "n2\n"
     assert "wedged" in lab.node_reaches("n1", "error")["detail"]
     assert lab.states("n1") == ["leased", "unknown"]
-    running = subprocess.run(["ps", "-eww", "-o", "args", "e"], capture_output=True, text=True).stdout.splitlines()
-    assert sum(f"{lab.root}/driver.py" in line and "HOSTNAME=n1" in line for line in running) <= 1
 
     lab.nodes["n1"].set_driver()
     lab.gpus_reach("n1", ["leased", "free"])
     assert lab.lease(lease)["state"] == "running"
+
+
+def test_a_new_probe_does_not_pile_onto_a_reading_that_is_stuck(lab):
+    lab.boot(n1=1).serve(each_node='probe = "smi"')
+    lab.nodes["n1"].set_driver("wedged")
+    eventually(lambda: "slow" in (lab.node("n1")["detail"] or ""))
+    [probe] = lab.node_programs("probe")
+    os.kill(probe, signal.SIGKILL)  # its nvidia-smi stays, as one in a wedged driver would
+    eventually(lambda: "still stuck" in (lab.node("n1")["detail"] or ""), lambda: lab.node("n1"))
+    lab.nodes["n1"].set_driver()
+    lab.node_reaches("n1", "up")
 
 
 def test_a_slow_node_says_so_and_is_still_used(lab):

@@ -1,5 +1,6 @@
 """`gpu run` as scripts use it."""
 
+import ctypes.util
 import json
 import os
 import signal
@@ -160,13 +161,11 @@ def test_with_no_config_this_machines_gpus_are_used(lab):
     assert not lab.config.exists()
 
 
+@pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="this machine has a real NVIDIA driver")
 def test_with_no_config_and_no_driver_it_says_what_to_do(lab):
     lab.boot(laptop=1)
     (lab.bin / "nvidia-smi").unlink()
-    result = lab.gpu("status", env={"PATH": str(lab.bin), "LD_LIBRARY_PATH": ""}, code=None)
-    if result.returncode == 0:
-        pytest.skip("this machine has a real NVIDIA driver")
-    assert result.returncode == 69
+    result = lab.gpu("status", env={"PATH": str(lab.bin), "LD_LIBRARY_PATH": ""}, code=69)
     assert "gpu init HOST" in result.stderr
     assert not lab.state_dir("laptop").exists()
 

@@ -144,6 +144,15 @@ class Cluster(Lab):
         if number == signal.SIGKILL:
             self.nodes[node].sshd.process.wait()
 
+    def node_programs(self, name):
+        """The pids of the lab's probes or gates."""
+        pids = set()
+        for pid in self.processes():
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(f"\0gpucoord-{name}\0".encode()):
+                    pids.add(pid)
+        return pids
+
     def tmux(self, node, *words, code=0):
         return self.run("tmux", "-L", "gpu", *words, env=self.nodes[node].env, code=code).stdout
 

@@ -12,7 +12,6 @@ import os
 
 from gpucoord.cli.terminal import say
 from gpucoord.client.connection import connect
-from gpucoord.model.errors import GpuError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +22,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     path = os.path.abspath(args.file)
     with connect() as connection:
-        if connection.greeting.get("relayed"):
-            raise GpuError(f"the ledger is with {connection.greeting['address']}: run this command there")
+        connection.require_same_machine()
         connection.call("backup", None, path=path, overwrite=args.force)
     say(f"wrote {path}")

@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from gpucoord.cli import flags, requesting, session
 from gpucoord.cli.caller import calling_shell
-from gpucoord.cli.interrupts import raise_on_interrupt, withdrawn_if_interrupted
+from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.terminal import say
 from gpucoord.client.connection import Connection, connect
 from gpucoord.client.job import Job
@@ -59,10 +59,7 @@ def run(args: argparse.Namespace) -> int:
             return requesting.report_dry_run(submission, args.json)
         if args.detach:
             return requesting.submit_and_leave(submission, args.json)
-        tracker = submission.submit(say)
-        with withdrawn_if_interrupted(tracker):
-            tracker.wait_for_start()
-        requesting.announce(tracker, submission)
+        tracker = requesting.submit_and_wait(submission)
         if args.export:
             print("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables_of(tracker).items()))
             if os.isatty(1):

@@ -14,9 +14,8 @@ import argparse
 
 from gpucoord.cli import flags, requesting
 from gpucoord.cli.foreground import stay_with
-from gpucoord.cli.interrupts import raise_on_interrupt, withdrawn_if_interrupted
+from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.keyboard import Keyboard
-from gpucoord.cli.terminal import say
 from gpucoord.client.connection import connect
 from gpucoord.client.job import Job
 from gpucoord.client.submission import Submission
@@ -48,9 +47,4 @@ def run(args: argparse.Namespace) -> int:
             return requesting.report_dry_run(submission, args.json)
         if args.detach:
             return requesting.submit_and_leave(submission, args.json)
-        tracker = submission.submit(say)
-        with withdrawn_if_interrupted(tracker):
-            tracker.wait_for_start()
-            if requesting.has_news(tracker, submission):
-                requesting.announce(tracker, submission)
-        return stay_with(tracker, keyboard)
+        return stay_with(requesting.submit_and_wait(submission), keyboard)

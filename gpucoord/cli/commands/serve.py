@@ -58,8 +58,7 @@ def _stop() -> None:
         say("no coordinator is running here")
         return
     with connection:
-        if connection.greeting.get("relayed"):
-            raise GpuError(f"this machine is a node of {connection.greeting['address']}: stop it there")
+        connection.require_same_machine()
         process = connection.call("shutdown")
     deadline = time.monotonic() + STOP_S
     while procs.is_alive(process):

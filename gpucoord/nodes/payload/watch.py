@@ -6,20 +6,21 @@ import contextlib
 import os
 import socket
 import time
+from abc import ABC, abstractmethod
 from typing import Any
 
 from . import files, host, procs
 from .files import MAIN, Run
 
 
-class Watch:
+class Watch(ABC):
     line: socket.socket | None = None  # becomes readable when there may be news; without one, poll
     poll_s = 0.5
     lingers = False  # whether to go on watching once the coordinator has ended the lease
 
+    @abstractmethod
     def check(self) -> dict[str, Any] | None:
         """News for the coordinator, if there is any."""
-        raise NotImplementedError
 
 
 class HolderWatch(Watch):
