@@ -6,7 +6,9 @@ import pytest
 from hypothesis import settings
 
 from tests.support.cluster import Cluster
+from tests.support.installation import shared_installation
 from tests.support.nvml import build_nvml
+from tests.support.site import Site
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
 settings.load_profile("seeded")
@@ -28,6 +30,26 @@ def lab(nvml):
 def cluster(lab):
     """A coordinator for n1, where the user is logged in and which has 4 GPUs, and n2, which has 2."""
     return lab.boot(n1=4, n2=2).serve()
+
+
+@pytest.fixture(scope="session")
+def installation():
+    with shared_installation() as python:
+        yield python
+
+
+@pytest.fixture
+def site(installation, nvml):
+    """Machines and accounts, yet to be made."""
+    with Site(installation, nvml) as site:
+        yield site
+
+
+@pytest.fixture
+def team(site):
+    """ann runs the coordinator on n1, for n1 and n2. bob has joined, and eve has not. Homes are not shared."""
+    site.build(n1=2, n2=2).serve().bob.join()
+    return site
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,8 @@ def draw(status: Json) -> list[str]:
             lines.append(next(rows))
             notes = [leases[each]["note"] for each in gpu["leases"] if last_gpus[each] is gpu]
             lines += table([[("└ " + note, "dim")] for note in notes if note], indent="     ")
+            for warning in _warnings(node["name"], gpu["index"], status["leases"]):
+                lines += wrap(warning, "     ", "red")
     shown = {lease_id for gpu in gpus for lease_id in gpu["leases"]}
     for lease in leases.values():
         if lease["gpus"] and lease["id"] not in shown:
@@ -44,6 +46,21 @@ def draw(status: Json) -> list[str]:
     lines += _queue([lease for lease in leases.values() if lease["state"] == "queued"])
     free = sum(gpu["state"] == "free" for gpu in gpus)
     return [*lines, "", f"{free} of {count(len(gpus), 'GPU')} free"]
+
+
+def draw_alone(node: Json) -> list[str]:
+    """This machine's readings, with no word on who holds what."""
+    return [*_heading(node), *table(_rows(node, {}), ">.>>>>", "  ")]
+
+
+def _warnings(node: str, index: int, leases: list[Json]) -> list[str]:
+    return [
+        f"! {each['kind'].replace('_gpu', ' GPU')}: {each['user']}'s {each['name']} (pid {each['pid']})"
+        + (f" belongs to #{lease['id']}, on {describe.place(lease['gpus'])}" if each["kind"] == "wrong_gpu" else "")
+        for lease in leases
+        for each in lease.get("incidents", ())
+        if (each["node"], each["index"]) == (node, index)
+    ]
 
 
 def _heading(node: Json) -> list[str]:
@@ -82,7 +99,7 @@ def _holder(lease: Json) -> str:
     held = commas(filter(None, [describe.rough(describe.held_s(lease) or 0), describe.time_left(lease)]))
     name = clip(lease["name"] or lease["kind"], 16)
     state = None if lease["state"] == "running" else lease["state"]
-    return f"#{lease['id']} {lease['user']} {name} ({state or held})"
+    return f"#{lease['id']} {describe.owner(lease)} {name} ({state or held})"
 
 
 def _queue(waiting: list[Json]) -> list[str]:
@@ -92,7 +109,7 @@ def _queue(waiting: list[Json]) -> list[str]:
     rows: list[list[Cell]] = [
         [
             f"#{lease['id']}",
-            lease["user"],
+            describe.owner(lease),
             count(lease["gpu_count"], "GPU"),
             clip(lease["name"] or lease["kind"], 24),
             f"for {describe.rough(describe.seconds_since(lease['submitted_at']))}",

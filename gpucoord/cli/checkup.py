@@ -8,11 +8,12 @@ from typing import Any
 from gpucoord import __version__
 from gpucoord.client.access import NodeAccess
 from gpucoord.client.connection import Connection
+from gpucoord.client.startup import refuse_second_ledger
 from gpucoord.config.paths import log_path
 from gpucoord.config.read import this_machine
 from gpucoord.model.errors import GpuError
 from gpucoord.model.settings import Settings
-from gpucoord.model.text import commas, count
+from gpucoord.model.text import commas, count, full_name
 from gpucoord.nodes.survey import survey
 
 SOURCES = {"nvml": "NVML", "smi": "nvidia-smi"}
@@ -34,6 +35,11 @@ def check_config(path: Path, settings: Settings) -> Iterator[Finding]:
 
 
 def check_without_coordinator(settings: Settings) -> Iterator[Finding]:
+    try:
+        refuse_second_ledger()
+    except GpuError as error:
+        yield Finding("problem", "coordinator", str(error))
+        return
     if settings.nodes:
         yield Finding("problem", "coordinator", "not running", f"gpu serve -d (its log is {log_path()})")
     else:
@@ -55,11 +61,17 @@ def check_running(connection: Connection) -> Iterator[Finding]:
     about = status["coordinator"]
     yield Finding("ok", "coordinator", f"{about['address']}, pid {about['pid']}, ledger {about['ledger']}")
     if about["version"] != __version__:
-        yield Finding("warning", "coordinator", f"it is version {about['version']}, and this is {__version__}", RESTART)
+        fix = RESTART if connection.is_own else "none is needed while they work together; upgrade the older one"
+        yield Finding("warning", "coordinator", f"it is version {about['version']}, and this is {__version__}", fix)
+    if you := status.get("you"):
+        yield Finding("ok", "you", full_name(you["account"], you["user"]) + ", an admin" * you["admin"])
+    standing = connection.call("standing")["nodes"] if connection.knows_teams else {}
     for problem in about["problems"]:
         yield Finding("problem", "coordinator", problem, "correct that; the coordinator notices without a restart")
     for node in status["nodes"]:
-        yield from _check_node(node, routes[node["name"]], about["address"])
+        yield from _check_node(node, routes[node["name"]])
+        if node["state"] in ("up", "drained"):
+            yield from _check_access(connection, routes[node["name"]], standing.get(node["name"], {}))
     silent = {node["name"] for node in status["nodes"] if node["state"] not in ("up", "drained")}
     for lease in status["leases"]:
         if lease["gpus"] and lease["gpus"][0]["node"] in silent:
@@ -67,10 +79,10 @@ def check_running(connection: Connection) -> Iterator[Finding]:
             yield Finding("warning", f"lease {lease['id']}", "kept, though its node does not answer", fix)
 
 
-def _check_node(node: dict[str, Any], route: dict[str, Any], coordinator: str) -> Iterator[Finding]:
+def _check_node(node: dict[str, Any], route: dict[str, Any]) -> Iterator[Finding]:
     name = node["name"]
     if node["state"] not in ("up", "drained"):
-        yield Finding("problem", name, f"{node['state']}: {node['detail']}", _how_to_look(route["ssh"]))
+        yield Finding("problem", name, f"{node['state']}: {node['detail']}", _how_to_look(route.get("ssh")))
         return
     if node["state"] == "drained":
         yield Finding("warning", name, node["detail"], f"gpu node resume {name}")
@@ -88,10 +100,24 @@ def _check_node(node: dict[str, Any], route: dict[str, Any], coordinator: str) -
         elif gpu["state"] == "unleased" and not gpu["processes"]:
             fix = "find its user with `sudo fuser -v /dev/nvidia*`, or raise `ignore_memory` under [policy]"
             yield Finding("warning", subject, gpu["detail"], fix)
+
+
+def _check_access(connection: Connection, route: dict[str, Any], standing: dict[str, Any]) -> Iterator[Finding]:
+    name, rejoin = route["name"], "gpu join"
+    if standing.get("closed"):
+        yield Finding("problem", name, standing["closed"], rejoin)
+    elif standing.get("gate_version") not in (None, __version__):
+        yield Finding(
+            "warning", name, f"your gate is version {standing['gate_version']}, and this {__version__}", rejoin
+        )
     try:
-        NodeAccess(route, coordinator).ask("discard", token="0" * 32)  # the least that proves a login
+        NodeAccess.of(route, connection).log_in().prove_login()
     except GpuError as error:
-        yield Finding("problem", name, f"jobs cannot be handed to it from here: {error}", _how_to_look(route["ssh"]))
+        if not standing.get("closed"):
+            fix = (
+                _how_to_look(route["ssh"]) if connection.is_own and "ssh" in route else f"{rejoin} --ssh {name}=TARGET"
+            )
+            yield Finding("problem", name, f"jobs cannot be handed to it from here: {error}", fix)
 
 
 def _check_facts(name: str, facts: dict[str, Any]) -> Iterator[Finding]:
@@ -101,7 +127,9 @@ def _check_facts(name: str, facts: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("problem", name, "logind kills jobs at logout (KillUserProcesses)", "loginctl enable-linger")
 
 
-def _how_to_look(ssh: str) -> str:
+def _how_to_look(ssh: str | None) -> str:
+    if ssh is None:
+        return "tell whoever runs the coordinator; it is retried by itself"
     if ssh == "local":
         return "make `nvidia-smi` work here, or name other machines with `gpu init HOST...`"
     return f"make `ssh -o BatchMode=yes {ssh} nvidia-smi` work; it is retried by itself"

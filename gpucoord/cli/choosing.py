@@ -14,8 +14,13 @@ def lease_id(text: str) -> str:
 
 
 def my_leases(connection: Connection) -> list[dict[str, Any]]:
-    me = connection.greeting["address"].rpartition("@")[0]
-    return [lease for lease in connection.call("status")["leases"] if lease["user"] == me]
+    return list(_mine(connection)["live"])
+
+
+def _mine(connection: Connection) -> dict[str, Any]:
+    if connection.knows_teams:
+        return dict(connection.call("mine"))
+    return {"live": connection.call("status")["leases"], "last": next(iter(connection.call("history", limit=1)), None)}
 
 
 def implied_lease(connection: Connection, usage: str) -> str:
@@ -27,10 +32,10 @@ def implied_lease(connection: Connection, usage: str) -> str:
 
 def lease_to_look_at(connection: Connection, usage: str) -> str:
     """Looking harms nothing, so this guesses further: past a lease that has ended, and on to the last to end."""
-    mine = my_leases(connection)
-    if (inside := os.environ.get("GPU_LEASE_ID")) in [lease["id"] for lease in mine]:
+    mine = _mine(connection)
+    if (inside := os.environ.get("GPU_LEASE_ID")) in [lease["id"] for lease in mine["live"]]:
         return str(inside)
-    return _only_one(mine or connection.call("history", limit=1), usage)
+    return _only_one(mine["live"] or list(filter(None, [mine["last"]])), usage)
 
 
 def _only_one(mine: list[dict[str, Any]], usage: str) -> str:

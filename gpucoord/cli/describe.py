@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from datetime import datetime
 
+from gpucoord.model.text import full_name
 from gpucoord.model.units import format_duration
 
 TYPE_CHECKING = False
@@ -28,6 +29,10 @@ def local_time(moment: str, pattern: str = "%a %b %d %H:%M:%S") -> str:
 def rough(seconds: float) -> str:
     """A running time, to the minute once it has one."""
     return format_duration(seconds if seconds < 60 else round(seconds / 60) * 60)
+
+
+def owner(lease: Json) -> str:
+    return full_name(lease.get("account") or lease["user"], lease["user"])
 
 
 def place(gpus: list[Json]) -> str:

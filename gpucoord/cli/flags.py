@@ -1,6 +1,7 @@
 """The flags that `gpu run` and `gpu reserve` share."""
 
 import argparse
+import os
 import re
 from typing import Any
 
@@ -30,7 +31,12 @@ def add_environment_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("where it starts (default: this directory and environment)")
     group.add_argument("--chdir", metavar="DIR", help="in this directory")
     group.add_argument(
-        "-e", "--env", metavar="K=V", action="append", default=[], help="with this variable as well; may be repeated"
+        "-e",
+        "--env",
+        metavar="K=V",
+        action="append",
+        default=[],
+        help="with this variable too; may be repeated. A bare K takes its value from here, unseen by `ps`",
     )
 
 
@@ -60,9 +66,9 @@ def read_environment(args: argparse.Namespace) -> dict[str, str]:
     env = {}
     for setting in args.env:
         name, equals, value = setting.partition("=")
-        if not name or not equals:
-            raise BadRequest(f"--env {setting!r} has no name or no value: write it like --env NAME=VALUE")
+        if not name or (not equals and name not in os.environ):
+            raise BadRequest(f"--env {setting!r} has no name or no value: write --env NAME=VALUE, or export it first")
         if name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPU_LEASE_ID"):
             raise BadRequest(f"the lease sets {name}: to choose GPUs, use --gpu-ids")
-        env[name] = value
+        env[name] = value if equals else os.environ[name]
     return env

@@ -10,6 +10,7 @@ from gpucoord.cli.interrupts import Interrupted, on_interrupt
 from gpucoord.cli.keyboard import Keyboard
 from gpucoord.cli.requesting import exit_code_of
 from gpucoord.cli.terminal import say
+from gpucoord.client.login import NodeLost
 from gpucoord.client.output import copy_output
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import GpuError
@@ -18,6 +19,8 @@ from gpucoord.nodes.payload import wire
 
 def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     """Returns the job's exit code. If our terminal is lost we die, and the job goes on."""
+    with contextlib.suppress(NodeLost):  # its login may have lapsed while the request waited
+        tracker.node().log_in()
     received = _stop_job_on_interrupt(tracker)
     destinations = {wire.TERMINAL: 1 if os.isatty(1) else 2, wire.STDOUT: 1, wire.STDERR: 2}
     try:
@@ -67,6 +70,8 @@ def _ssh_session_was_cut() -> bool:
     """`ssh HOST gpu run ...` has pipes for a terminal, and losing it breaks both. `| head` breaks one."""
     if os.path.sameopenfile(1, 2):
         return "SSH_CONNECTION" in os.environ and "SSH_TTY" not in os.environ
+    if not hasattr(select, "poll"):  # some Pythons for macOS
+        return False
     errors = select.poll()
     errors.register(2, 0)
     return bool(errors.poll(100))

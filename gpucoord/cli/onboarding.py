@@ -1,29 +1,31 @@
 """Turning the hosts that somebody names into checked nodes in the config."""
 
+import contextlib
 import re
 import shlex
 import socket
-import subprocess
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpucoord.cli.own_key import offer_own_key
 from gpucoord.cli.terminal import is_interactive, say
-from gpucoord.client.connection import Connection, NobodyListens
+from gpucoord.client.connection import Connection, NobodyListens, own_coordinator
+from gpucoord.client.login import Login
+from gpucoord.client.startup import refuse_second_ledger
 from gpucoord.config.edit import add_nodes
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import NODE_NAME, load, this_machine
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.settings import LOCAL, NodeSpec
 from gpucoord.model.text import commas, printable
-from gpucoord.nodes.openssh import SshTarget
 from gpucoord.nodes.survey import Survey, survey
 
 
 def running_coordinator() -> Connection | None:
     """This machine's own coordinator. Its config is here, so one that is only relayed here will not do."""
     try:
-        connection = Connection()
+        connection = own_coordinator()
     except NobodyListens:
         return None
     connection.require_same_machine()
@@ -51,8 +53,10 @@ def read_host(text: str) -> NodeSpec:
     return NodeSpec(name, target)
 
 
-def enrol(specs: Sequence[NodeSpec], connection: Connection | None) -> None:
+def enrol(specs: Sequence[NodeSpec], connection: Connection | None, yes: bool = False) -> None:
     """Check the nodes and add the new ones to the config: all of them, or none."""
+    if not connection:
+        refuse_second_ledger()
     path = config_in_force(connection)
     settings = load(path)
     listed = {spec.name: spec for spec in settings.nodes}
@@ -66,6 +70,8 @@ def enrol(specs: Sequence[NodeSpec], connection: Connection | None) -> None:
     coordinator_id = connection.greeting["id"] if connection else ""
     surveys = survey(specs, settings.coordinator, coordinator_id)
     if is_interactive() and sum(map(_ask_about_host_key, surveys)):
+        surveys = survey(specs, settings.coordinator, coordinator_id)
+    if offer_own_key(surveys, yes):
         surveys = survey(specs, settings.coordinator, coordinator_id)
     for found in surveys:
         if found.problem:
@@ -93,7 +99,9 @@ def _ask_about_host_key(found: Survey) -> bool:
     """Let ssh itself show the fingerprint and ask."""
     if "host key is not known" not in (found.problem or ""):
         return False
-    return subprocess.run([*SshTarget(found.spec.ssh).command(terminal=True), "true"]).returncode == 0
+    with contextlib.suppress(GpuError):
+        Login(found.spec.ssh).open(may_prompt=True)
+    return True
 
 
 def _refuse_twins(surveys: Sequence[Survey], connection: Connection | None, listed: set[str]) -> None:

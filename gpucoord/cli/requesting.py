@@ -20,7 +20,8 @@ def report_dry_run(submission: Submission, as_json: bool) -> int:
     if as_json:
         print_json({"starts_now": bool(gpus), "gpus": gpus, "reason": outlook["reason"], "eta": None})
     else:
-        print(f"would start now on {describe.place(gpus)}" if gpus else printable(f"would wait: {outlook['reason']}"))
+        print(printable(f"would start now on {describe.place(gpus)}" if gpus else f"would wait: {outlook['reason']}"))
+    _tell_of_other_directories(submission.other_directories)
     return NoRoom.exit_code if not gpus and submission.request.wait_s == 0 else 0
 
 
@@ -34,6 +35,7 @@ def submit_and_leave(submission: Submission, as_json: bool) -> int:
     tracker.check_started()
     if tracker.state == "queued":
         say(f"lease {tracker.id} waits, and will start by itself: {tracker.lease['reason']}")
+        _tell_of_other_directories(submission.other_directories)
     else:
         _announce(tracker, submission)
     if as_json:
@@ -63,8 +65,14 @@ def _announce(tracker: Tracker, submission: Submission) -> None:
     elif request.kind is not Kind.JOB:
         terms = f", until released or empty for {format_duration(submission.outlook['empty_limit_s'])}"
     say(f"lease {tracker.id} has {describe.place(gpus)}{terms}")
-    if directory := submission.other_directory(gpus[0]["node"]):
-        say(f"{gpus[0]['node']} does not share this directory, so it starts in that node's {directory}")
+    node = gpus[0]["node"]
+    _tell_of_other_directories({name: path for name, path in submission.other_directories.items() if name == node})
+
+
+def _tell_of_other_directories(directories: dict[str, str]) -> None:
+    for directory in dict.fromkeys(directories.values()):
+        nodes = " or ".join(sorted(name for name, path in directories.items() if path == directory))
+        say(f"{nodes} does not share this directory, so it starts in that node's {directory}")
 
 
 def exit_code_of(lease: dict[str, Any]) -> int:
@@ -79,5 +87,5 @@ def exit_code_of(lease: dict[str, Any]) -> int:
 
 def _has_news(tracker: Tracker, submission: Submission) -> bool:
     """In a pipeline, standard error is the job's own unless there is something that must be said."""
-    elsewhere = submission.other_directory(tracker.lease["gpus"][0]["node"])
-    return os.isatty(2) or submission.request.strict or elsewhere is not None
+    is_elsewhere = tracker.lease["gpus"][0]["node"] in submission.other_directories
+    return os.isatty(2) or submission.request.strict or is_elsewhere

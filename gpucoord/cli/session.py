@@ -6,11 +6,12 @@ import subprocess
 from gpucoord.cli import describe
 from gpucoord.cli.terminal import say
 from gpucoord.client.tracker import Tracker
+from gpucoord.client.trail import Trail
 from gpucoord.model.errors import GpuError
 
 
-def enter(tracker: Tracker) -> int:
-    node = tracker.node()
+def enter(tracker: Tracker | Trail) -> int:
+    node = tracker.node().log_in()
     found = node.ask("locate", **tracker.files)
     if not found:
         raise GpuError(f"lease {tracker.id} has no tmux session any more; `gpu logs {tracker.id}` prints its output")
@@ -21,9 +22,13 @@ def enter(tracker: Tracker) -> int:
     env = {name: value for name, value in os.environ.items() if is_inside or name != "TMUX"}
     code = subprocess.run(node.command(words, terminal=True), env=env).returncode
     is_open = code != 0 or bool(node.ask("locate", **tracker.files))
-    tracker.catch_up(lambda: is_open)
-    if tracker.ended:
-        say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
+    if isinstance(tracker, Tracker):
+        tracker.catch_up(lambda: is_open)
+        if tracker.ended:
+            say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
+            return 0
+    if not is_open:
+        say(f"lease {tracker.id}'s session has closed")
         return 0
     if code:
         raise GpuError(f"could not stay in lease {tracker.id}'s session. It goes on: `gpu logs {tracker.id} -f`")

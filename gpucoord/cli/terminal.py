@@ -21,6 +21,11 @@ def say(message: str) -> None:
         print(f"gpu: {printable(message)}", end="\r\n" if os.isatty(2) else "\n", file=sys.stderr, flush=True)
 
 
+def say_verbatim(lines: Sequence[str]) -> None:
+    """Lines to copy, so with nothing before them."""
+    print("", *(f"  {printable(line)}" for line in lines), "", sep="\n", file=sys.stderr, flush=True)
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2).replace("\x7f", "\\u007f"))
 
@@ -28,6 +33,14 @@ def print_json(value: object) -> None:
 def confirm(question: str) -> bool:
     print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def offer(question: str, yes: bool, otherwise: str) -> bool:
+    """Something that is done only if wanted. Without a terminal, `otherwise` says how to get it."""
+    if yes or is_interactive():
+        return yes or confirm(question)
+    say(otherwise)
+    return False
 
 
 def is_interactive() -> bool:

@@ -28,8 +28,10 @@ GROUPS = {
     },
     "Setting up": {
         "init": "check machines, write the config and start the coordinator",
+        "join": "set up your access to a team's nodes",
+        "leave": "undo that",
         "node": "add, remove, drain or resume a node",
-        "serve": "run or stop the coordinator",
+        "serve": "run or stop the coordinator, or start it at boot",
         "doctor": "find what is wrong, and say how to fix it",
         "backup": "copy the live ledger",
         "completion": "print a completion script for your shell",

@@ -1,27 +1,30 @@
 """The user's own way onto a node: directly if this is it, and otherwise with the system's ssh."""
 
 import contextlib
-import hashlib
+import copy
 import json
 import os
-import re
-import stat
+import shlex
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import IO, Any
 
+from gpucoord.client.connection import Connection
+from gpucoord.client.login import Login, NodeLost
+from gpucoord.client.ways import ways_to
 from gpucoord.model.errors import GpuError
 from gpucoord.nodes import bundle
-from gpucoord.nodes.openssh import SSH_FAILED, SshTarget, last_line
+from gpucoord.nodes.openssh import SSH_FAILED, last_line
 from gpucoord.nodes.payload import host, wire
 from gpucoord.nodes.payload.loader import READY
 
 
-class NodeLost(GpuError):
-    """The link to a node could not be made, or broke."""
+class NotJoined(GpuError):
+    """The user has no way onto this node yet."""
 
 
 def node_here(routes: Mapping[str, Mapping[str, Any]]) -> str | None:
@@ -32,41 +35,80 @@ def node_here(routes: Mapping[str, Mapping[str, Any]]) -> str | None:
 
 
 class NodeAccess:
-    """`route` is what the coordinator knows of the node, and `coordinator` is that one's address."""
+    """`login` makes the way there when it is first needed. Without one, the node is this machine."""
 
-    def __init__(self, route: Mapping[str, Any], coordinator: str) -> None:
-        self.name: str = route["name"]
-        self._python: str = route["python"]
-        theirs, ours = route.get("seat"), host.seat()
+    def __init__(
+        self, name: str, login: Callable[[], Login] | None = None, python: str = "python3", state_dir: str | None = None
+    ) -> None:
+        self.name, self._make_login, self.is_direct = name, login, login is None
+        self._python = sys.executable if self.is_direct else python
+        self._state_home = state_dir and os.path.dirname(state_dir)
+
+    @classmethod
+    def of(cls, route: Mapping[str, Any], connection: Connection) -> "NodeAccess":
+        """`route` is what the coordinator knows of the node."""
+        name, theirs, ours = route["name"], route.get("seat"), host.seat()
+        if not (connection.is_own and "ssh" in route):
+            return cls.joined(connection.team, name, is_here=bool(theirs and theirs["files"] == ours["files"]))
         is_coordinators = route["ssh"] == "local"
-        self.is_direct = theirs == ours or (is_coordinators and (not theirs or theirs["files"] == ours["files"]))
-        self._state_home = os.path.dirname(theirs["state_dir"]) if self.is_direct and theirs else None
-        self._target = coordinator if is_coordinators else route["ssh"]
+        if theirs == ours or (is_coordinators and (not theirs or theirs["files"] == ours["files"])):
+            return cls(name, state_dir=theirs and theirs["state_dir"])
+        target = connection.greeting["address"] if is_coordinators else route["ssh"]
+        return cls(name, lambda: Login(target), route["python"])
+
+    @classmethod
+    def joined(cls, team: dict[str, Any] | None, name: str, is_here: bool = True) -> "NodeAccess":
+        """`is_here` is False where the node is known to see other files than we do, whatever its hostname."""
+        if team is None or name not in team["nodes"]:
+            raise NotJoined(f"you have not joined {name} from this machine: `gpu join` does that")
+        node = team["nodes"][name]
+        is_here = is_here and (node["hostname"], node["login"]) == (socket.gethostname(), host.user_name(os.getuid()))
+        return cls(name, None if is_here else lambda: Login(*ways_to(team, name)[0]), node["python"], node["state_dir"])
+
+    def renamed(self, name: str) -> "NodeAccess":
+        other = copy.copy(self)
+        other.name = name
+        return other
+
+    def as_other(self, name: str) -> "NodeAccess":
+        """The same node, for somebody whose ssh can also log in as that account."""
+        target, via = (self.login.ssh.target, self.login.via) if self._make_login else (socket.gethostname(), None)
+        return NodeAccess(self.name, lambda: Login(f"-l {shlex.quote(name)} {target}", via))
 
     @cached_property
-    def ssh(self) -> SshTarget:
-        return SshTarget(self._target)
+    def login(self) -> Login:
+        assert self._make_login
+        return self._make_login()
+
+    def log_in(self) -> "NodeAccess":
+        """Now, while the terminal is free for a prompt. Nothing else ever prompts."""
+        if not self.is_direct:
+            self.login.open(may_prompt=True)
+        return self
+
+    def prove_login(self) -> None:
+        self.ask("discard", token="0" * 32)  # the least that there is to ask
 
     def command(self, words: list[str], terminal: bool = False) -> list[str]:
         """What to run here to have `words` run there."""
         if self.is_direct:
             return words
-        # Somebody who shares connections already may have passed 2FA on theirs.
-        sharing = () if self.ssh.get("controlpath") else _connection_sharing(self.ssh)
-        return [*self.ssh.command(*sharing, terminal=terminal), bundle.shell_line(words)]
+        self.login.open()
+        return self.login.command(bundle.shell_line(words), terminal)
 
-    def start(self, verb: str, **args: object) -> "Errand":
-        script = bundle.script("errand", verb=verb, args=args | {"node": self.name}, state_home=self._state_home)
-        python = sys.executable if self.is_direct else self._python
-        return Errand(self, self.command(bundle.python_command(python, "errand", script.encode())), script.encode())
+    def start(self, verb: str, program: str = "errand", /, **args: object) -> "Errand":
+        script = bundle.script(
+            program, verb=verb, args=args | {"node": self.name}, state_home=self._state_home
+        ).encode()
+        return Errand(self, self.command(bundle.python_command(self._python, program, script)), script)
 
-    def ask(self, verb: str, **args: object) -> dict[str, Any]:
-        with contextlib.closing(self.start(verb, **args)) as errand:
+    def ask(self, verb: str, program: str = "errand", /, **args: object) -> dict[str, Any]:
+        with contextlib.closing(self.start(verb, program, **args)) as errand:
             return errand.answer()
 
 
 class Errand:
-    """One run of `payload/errand.py`. What it is told travels on its standard input, never in a command line."""
+    """One run of a program from `payload/`. What it is told travels on its standard input, never in a command line."""
 
     def __init__(self, node: NodeAccess, command: list[str], script: bytes) -> None:
         self._node, self._script = node, script
@@ -117,25 +159,9 @@ class Errand:
     def _read(self) -> bytes:
         if chunk := os.read(self._stdout.fileno(), 65536):
             return chunk
+        code = self._process.wait()
         self._stderr.seek(0)
-        code, stderr = self._process.wait(), self._stderr.read().decode(errors="replace")
-        cause = self._node.ssh.explain(stderr) if code == SSH_FAILED else last_line(stderr) or "no answer"
-        raise NodeLost(f"cannot reach {self._node.name}: {cause}")
-
-
-def _connection_sharing(ssh: SshTarget) -> tuple[str, ...]:
-    """ssh options that keep a login open for the next command, which then costs a twenty-fifth."""
-    directory = os.path.join(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir(), f"gpucoord-{os.getuid()}")
-    try:
-        os.makedirs(directory, mode=0o700, exist_ok=True)
-        found = os.lstat(directory)
-    except OSError:
-        return ()
-    is_ours = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
-    # We and ssh add 34 bytes to the directory, a socket's path may have 104, and an option may need no quoting.
-    if not is_ours or not re.fullmatch(r"[\w/.-]{1,68}", directory, re.ASCII):
-        return ()
-    # Not ssh's own %C: two nodes can have one address behind different jump hosts.
-    route = [ssh.target, *map(ssh.get, ("user", "hostname", "port", "proxyjump", "proxycommand"))]
-    name = hashlib.sha256(ascii(route).encode()).hexdigest()[:16]
-    return "ControlMaster=auto", f"ControlPath={directory}/{name}", "ControlPersist=10m"
+        stderr = self._stderr.read().decode(errors="replace")
+        if code == SSH_FAILED and not self._node.is_direct:
+            raise self._node.login.failure(stderr)
+        raise NodeLost(f"cannot reach {self._node.name}: {last_line(stderr) or 'no answer'}")

@@ -1,4 +1,4 @@
-"""The line to the coordinator."""
+"""The conversation with the coordinator, and finding the right one to have it with."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import json
 import os
 import socket
 
+from gpucoord import __version__
+from gpucoord.client import membership
+from gpucoord.client.line import Line
+from gpucoord.model import protocol
 from gpucoord.model.errors import GpuError, NotYours, Unreachable, error_for
 from gpucoord.nodes.payload import host
 
@@ -13,20 +17,23 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Self
 
+    from gpucoord.client.membership import Team
+
 GREETING_S = 10
 ANSWER_S = 60
 
 
 class NobodyListens(Unreachable):
-    """No coordinator manages this machine."""
+    """The coordinator is not running."""
 
 
 class Connection:
-    def __init__(self) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._lines = self._socket.makefile("rb")
+    """`is_own` says that this very account holds the socket here, so that all it says can be trusted."""
+
+    def __init__(self, line: Line, is_own: bool = False, team: Team | None = None) -> None:
+        self._line, self.is_own, self.team = line, is_own, team
         try:
-            self.greeting: dict[str, Any] = self._greet()
+            self.greeting: dict[str, Any] = self._receive(GREETING_S)
         except BaseException:
             self.close()
             raise
@@ -39,57 +46,133 @@ class Connection:
 
     @property
     def closed(self) -> bool:
-        return self._lines.closed
+        return self._line.closed
+
+    @property
+    def knows_teams(self) -> bool:
+        return bool(self.greeting.get("protocol", 1) >= protocol.WITH_TEAMS)
 
     def close(self) -> None:
-        self._lines.close()
-        self._socket.close()
+        self._line.close()
 
     def require_same_machine(self) -> None:
         """For what touches the coordinator's own files or process."""
         if self.greeting.get("relayed"):
             raise GpuError(f"this machine is a node of {self.greeting['address']}: run this command there")
+        if not self.is_own:
+            raise NotYours(f"only {self.greeting['address']} may do that, on that machine")
+
+    def check_versions(self, needed: int = protocol.OLDEST_COORDINATOR) -> None:
+        versions = f"this gpu is version {__version__}, and the coordinator {self.greeting['version']}"
+        if self.greeting.get("oldest_client", 1) > protocol.PROTOCOL:
+            raise GpuError(f"{versions}: upgrade your gpucoord")
+        if self.greeting.get("protocol", 1) < needed:
+            raise GpuError(f"{versions}: {self.greeting['address']} must upgrade the coordinator, and restart it")
 
     def call(self, op: str, timeout: float | None = ANSWER_S, **args: object) -> Any:
-        self._socket.settimeout(timeout)
-        try:
-            self._socket.sendall(json.dumps({"op": op, **args}).encode() + b"\n")
+        if op != "shutdown":  # which is how an upgrade is finished
+            self.check_versions()
+        if self.knows_teams and (user := gpu_user()):
+            args["gpu_user"] = user
+        try:  # noqa: SIM105
+            self._line.send(json.dumps({"op": op, **args}).encode() + b"\n")
         except OSError:
-            raise Unreachable("the coordinator went away: start it with `gpu serve -d`") from None
-        reply = self._receive()
-        if "error" in reply:
-            raise error_for(reply["code"], reply["error"])
-        return reply["result"]
+            pass  # if it has hung up, it may have said why
+        return self._receive(timeout)["result"]
 
-    def _greet(self) -> dict[str, Any]:
-        self._socket.settimeout(GREETING_S)
+    def _receive(self, timeout: float | None) -> dict[str, Any]:
         try:
-            self._socket.connect(host.socket_name(host.cluster_name()))
-        except OSError:
-            raise NobodyListens("no coordinator is running here: start it with `gpu serve -d`") from None
-        # Anybody can take an abstract name, so ask the kernel who did.
-        if (uid := host.peer_uid(self._socket)) != os.getuid():
-            owner = host.user_name(uid)
-            raise NotYours(f"this machine's GPUs are managed by {owner}'s coordinator, which only that account can use")
-        return self._receive()
-
-    def _receive(self) -> dict[str, Any]:
-        try:
-            message: dict[str, Any] = json.loads(self._lines.readline())
+            message: dict[str, Any] = dict(json.loads(self._line.receive(timeout)))
         except TimeoutError:
             raise Unreachable("the coordinator does not answer: it may be suspended, or its disk may hang") from None
-        except (OSError, ValueError):
-            raise Unreachable("the coordinator went away: start it with `gpu serve -d`") from None
+        except (OSError, ValueError, TypeError):
+            raise Unreachable(f"the coordinator went away: {how_to_start(self.team)}") from None
+        if "error" in message:
+            raise error_for(message["code"], message["error"])
         return message
 
 
+def gpu_user() -> str | None:
+    return os.environ.get("GPU_USER", "").strip() or None
+
+
+def how_to_start(team: Team | None) -> str:
+    if team is None:
+        return "start it with `gpu serve -d`"
+    return f"ask {membership.owner(team)} to run `gpu serve -d` on {membership.home(team)}"
+
+
+def knock() -> tuple[Line, str] | None:
+    """This machine's well-known socket. Anybody can take an abstract name, so the kernel is asked who did."""
+    end = socket.socket(socket.AF_UNIX)
+    end.settimeout(GREETING_S)
+    if not hasattr(socket, "SO_PEERCRED") or end.connect_ex(host.socket_name(host.cluster_name())):
+        end.close()
+        return None
+    return Line(end), host.user_name(host.peer_uid(end))
+
+
+def own_coordinator() -> Connection:
+    """The one that this account runs, here or with this machine as a node."""
+    if not (found := knock()):
+        raise NobodyListens("no coordinator is running here: start it with `gpu serve -d`")
+    line, listener = found
+    if listener == host.user_name(os.getuid()):
+        return Connection(line, is_own=True)
+    with Connection(line) as theirs:
+        managed = f"this machine's GPUs are managed by {listener}'s coordinator"
+        if (team := membership.load()) and team["id"] == theirs.greeting.get("id"):
+            raise NotYours(f"{managed}, and only {team['address']} may do that")
+        raise NotYours(f"{managed}. To use them, run: {membership.join_line(theirs.greeting.get('address'))}")
+
+
+def reach(may_prompt: bool = False) -> Connection:
+    """The joined team's coordinator, or else this account's own. It starts none."""
+    team = membership.load()
+    if team is None:
+        return own_coordinator()
+    if connection := _team_here(team):
+        return connection
+    if socket.gethostname() == membership.home(team):
+        connection = _greet(team, *(knock() or (None, "")))
+    else:
+        from gpucoord.client import remote
+
+        connection = _greet(team, *remote.dial(membership.way_home(team), team["python"], may_prompt))
+    if connection.greeting.get("id") != team["id"]:
+        connection.close()
+        raise GpuError(f"the coordinator has another ledger now: run `{membership.join_line(team['address'])}` again")
+    return connection
+
+
 def connect() -> Connection:
-    """With no nodes in the config, this starts a coordinator for this machine's GPUs if there is none."""
+    """With no team and no nodes in the config, this starts a coordinator for this machine's GPUs if there is none."""
     try:
-        return Connection()
+        return reach(may_prompt=True)
     except NobodyListens:
         from gpucoord.client import startup
 
         if not startup.is_team_of_one():
             raise
         return startup.start_coordinator()
+
+
+def _team_here(team: Team) -> Connection | None:
+    line, listener = knock() or (None, "")
+    is_own = listener == host.user_name(os.getuid())
+    if line and (is_own or listener == team["listeners"].get(socket.gethostname())):
+        connection = Connection(line, is_own, team)
+        if connection.greeting.get("id") == team["id"]:
+            return connection
+    if line:
+        line.close()
+    return None
+
+
+def _greet(team: Team, line: Line | None, listener: str) -> Connection:
+    if line and listener == membership.owner(team):
+        return Connection(line, team=team)
+    if line:
+        line.close()
+    usurper = f", and {listener} has taken its place" if listener else ""
+    raise NobodyListens(f"the coordinator is not running{usurper}: {how_to_start(team)}")

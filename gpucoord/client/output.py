@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpucoord.client.access import Errand, NodeLost
-from gpucoord.client.tracker import Tell, Tracker
+from gpucoord.client.access import Errand
+from gpucoord.client.login import LoginNeeded, NodeLost
+from gpucoord.client.tracker import Followed, Tell
 from gpucoord.nodes.payload import wire
 from gpucoord.nodes.payload.files import MAIN
 
@@ -16,7 +17,7 @@ RETRY_S = 2
 
 
 def copy_output(
-    tracker: Tracker,
+    tracker: Followed,
     destinations: Mapping[bytes, int],
     follow: bool,
     tell: Tell,
@@ -43,6 +44,11 @@ def copy_output(
                         return dict(json.loads(data))
                     offset += len(data)
                     wire.write_all(destinations[stream], plain(data) if plain and stream == wire.TERMINAL else data)
+        except LoginNeeded as error:
+            advice = f"Lease {tracker.id} carries on: `gpu logs {tracker.id} -f` in a terminal logs in again"
+            raise LoginNeeded(
+                f"the login to {tracker.node().name} has expired. {advice}" if offset else str(error)
+            ) from None
         except NodeLost as error:
             if not follow:
                 raise

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from gpucoord.client.connection import connect
@@ -81,7 +81,7 @@ def reserve(
         time_s=None if time is None else parse_duration(str(time)),
         wait_s=None if wait is True else parse_duration(str(wait)) if wait else 0,
         attended=True,
-        holder=procs.identify(os.getpid()),
+        holder=holder_of(os.getpid),
         name="python",
         note=note,
     )
@@ -95,6 +95,13 @@ def reserve(
                     tracker.release()  # it may have been granted this instant
                 raise
             return Reservation(tracker)
+
+
+def holder_of(pid: Callable[[], int]) -> str:
+    """Names the process that a lease is to end with."""
+    if sys.platform != "linux":
+        raise BadRequest("this machine is not a node: run this on one, or use `gpu reserve` for a shell")
+    return procs.identify(pid())
 
 
 def variables_of(tracker: Tracker) -> dict[str, str]:

@@ -5,12 +5,13 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpucoord.client.access import Errand, NodeAccess
 from gpucoord.client.job import Job
+from gpucoord.client.login import LoginNeeded, can_prompt
 from gpucoord.model.errors import BadRequest, GpuError
 
 PATIENCE_S = 30
@@ -22,12 +23,13 @@ class Staging:
     token: str
     job: Job
     nodes: Mapping[str, NodeAccess]
-    roomy: Collection[str]  # nodes where it would start now
+    roomy: Sequence[str]  # nodes where it would start now, best first
     dry_run: bool
     ready: dict[str, dict[str, Any]] = field(default_factory=dict)  # its directory there, and whether that is shared
     refusals: dict[str, str] = field(default_factory=dict)
     unshared: set[str] = field(default_factory=set)
     unreached: set[str] = field(default_factory=set)
+    locked: dict[str, LoginNeeded] = field(default_factory=dict)  # unreached, for want of a password or the like
     was_hasty: bool = False  # some node was not waited for
 
     def stage(self, on_a_node: bool, node_was_named: bool) -> None:
@@ -41,7 +43,7 @@ class Staging:
         elif node_was_named:
             self._ask_all("path" if on_a_node and job.directory else "login")
         else:
-            self._ask_all("refuse")
+            self._ask_all("refuse", may_share_nothing=not on_a_node)
             if not on_a_node and not self.ready and self.unshared and not self._problems():
                 self._ask_all("login")
 
@@ -51,6 +53,8 @@ class Staging:
             name = min(problems, key=lambda name: (not self.nodes[name].is_direct, name))
             return BadRequest(problems[name] if self.nodes[name].is_direct else f"on {name}, {problems[name]}")
         causes = "; ".join(why if name in self.unreached else f"{name}: {why}" for name, why in self.refusals.items())
+        if self.locked:
+            return self.locked[min(self.locked)]
         if self.unreached:
             return GpuError(causes)
         return BadRequest(f"no node that is large enough can run it ({causes}). To use that path there, add --on NODE")
@@ -63,19 +67,38 @@ class Staging:
     def _problems(self) -> dict[str, str]:
         return {name: why for name, why in self.refusals.items() if name not in self.unshared | self.unreached}
 
-    def _ask_all(self, otherwise: str) -> None:
+    def _ask_all(self, otherwise: str, may_share_nothing: bool = False) -> None:
+        """A password is asked for only while no node that has room is ready."""
+        self.unshared.clear()
+        self._ask(set(self.nodes) - self.unreached, otherwise)
+        for name in [name for name in dict.fromkeys([*self.roomy, *self.nodes]) if name in self.locked]:
+            if not can_prompt() or (may_share_nothing and self.unshared and not self.ready):
+                return
+            if self._has_room():
+                self.was_hasty = True
+                return
+            try:
+                self.nodes[name].log_in()
+            except GpuError as error:
+                self._record(name, error)
+            else:
+                self._ask({name}, otherwise)
+
+    def _has_room(self) -> bool:
+        return any(name in self.roomy for name in self.ready)
+
+    def _ask(self, names: Collection[str], otherwise: str) -> None:
         answers: queue.Queue[tuple[str, dict[str, Any] | GpuError]] = queue.Queue()
         errands: list[Errand] = []
-        pending = set(self.nodes) - self.unreached
-        self.unshared.clear()
-        job = self.job.for_nodes()
+        pending, job, is_over = set(names), self.job.for_nodes(), threading.Event()
 
         def ask(node: NodeAccess, proof: dict[str, Any] | None) -> None:
             args = {"token": self.token, "job": job, "proof": proof, "otherwise": otherwise, "dry_run": self.dry_run}
             try:
                 with contextlib.closing(node.start("stage", **args)) as errand:
                     errands.append(errand)
-                    answers.put((node.name, errand.answer()))
+                    if not is_over.is_set():  # a slow login must not leave a file that nobody knows of
+                        answers.put((node.name, errand.answer()))
             except GpuError as error:
                 answers.put((node.name, error))
 
@@ -93,13 +116,18 @@ class Staging:
                         if name in self.ready and name in self.roomy:
                             deadline = min(deadline, time.monotonic() + PATIENCE_WITH_ROOM_S)
             finally:
+                is_over.set()
                 for errand in errands:
                     errand.abandon()
-        self.was_hasty = bool(pending) and any(name in self.roomy for name in self.ready)
+        self.was_hasty |= bool(pending) and self._has_room()
         for name in pending:
             self._record(name, GpuError(f"{name} was too slow to answer"))
 
     def _record(self, name: str, answer: dict[str, Any] | GpuError) -> None:
+        self.unreached.discard(name)
+        self.locked.pop(name, None)
+        if isinstance(answer, LoginNeeded):
+            self.locked[name] = answer
         if isinstance(answer, GpuError):
             self.refusals[name] = str(answer)
             self.unreached.add(name)

@@ -1,6 +1,5 @@
 """Starting the coordinator in the background."""
 
-import contextlib
 import ctypes
 import os
 import shutil
@@ -8,33 +7,52 @@ import subprocess
 import sys
 import time
 
-from gpucoord.client.connection import Connection, NobodyListens
-from gpucoord.config.paths import config_path, log_path
+from gpucoord.client import membership
+from gpucoord.client.connection import Connection, NobodyListens, how_to_start, own_coordinator
+from gpucoord.config.paths import config_path, ledger_path, log_path
 from gpucoord.config.read import load
 from gpucoord.model.errors import GpuError, Unreachable, error_for
-from gpucoord.nodes.payload import host
+from gpucoord.nodes.payload import host, notice
 
 START_S = 60
 RIVAL_START_S = 3
 LONGEST_LOG = 10 * 2**20
-OF_A_LEASE = ("GPU_LEASE_ID", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "TMUX", "TMUX_PANE")
+OF_A_LEASE = ("GPU_LEASE_ID", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "TMUX", "TMUX_PANE", "GPU_USER")
 
 
 def is_team_of_one() -> bool:
     """Whether this machine's own GPUs are all there is to coordinate."""
-    if load(config_path()).nodes:
+    if membership.load() or load(config_path()).nodes:
         return False
-    with contextlib.suppress(OSError), open(host.managed_by_path(host.cluster_name())) as marker:
+    refuse_second_ledger()
+    if posted := notice.newest(host.cluster_name()):
         raise Unreachable(
-            f"this machine is a node of {marker.read()}, whose coordinator is down or cut off: run `gpu serve -d` "
+            f"this machine is a node of {posted[1]}, whose coordinator is down or cut off: run `gpu serve -d` "
             "there. If it is a node no longer, run that here"
         )
-    if not shutil.which("nvidia-smi") and not _has_nvml():
+    if not has_driver():
         raise Unreachable(
             "this machine has no NVIDIA driver, and no nodes are set up. "
-            "Name your GPU machines with `gpu init HOST...`, or try `gpu demo`"
+            "Paste your team's `gpu join` line, name your GPU machines with `gpu init HOST...`, or try `gpu demo`"
         )
     return True
+
+
+def refuse_second_ledger() -> None:
+    """For whoever is about to start a coordinator while the team's is away."""
+    if ledger_path(settings := load(config_path())).exists() and settings.nodes:
+        return  # this account has run one for named nodes all along
+    override = "If it is gone for good, `gpu serve -d --take-over` starts your own"
+    if team := membership.load():
+        raise Unreachable(
+            f"you have joined {team['address']}: {how_to_start(team)}. To run your own, `gpu leave` first"
+        )
+    uid, address = notice.newest(host.cluster_name()) or (os.getuid(), "")
+    if uid != os.getuid():
+        raise Unreachable(
+            f"this machine's GPUs are managed by {host.user_name(uid)}'s coordinator, which is down or cut off. "
+            f"Ask them to start it, and then run `{membership.join_line(address)}`. {override}"
+        )
 
 
 def start_coordinator(take_over: bool = False) -> Connection:
@@ -60,7 +78,7 @@ def start_coordinator(take_over: bool = False) -> Connection:
     deadline = time.monotonic() + START_S
     while time.monotonic() < deadline:
         try:
-            return Connection()
+            return own_coordinator()
         except NobodyListens:
             if process.poll() is not None:  # it may have lost a race with another `gpu` command's
                 deadline = min(deadline, time.monotonic() + RIVAL_START_S)
@@ -71,7 +89,9 @@ def start_coordinator(take_over: bool = False) -> Connection:
     raise Unreachable(f"the coordinator did not start: see {log}")
 
 
-def _has_nvml() -> bool:
+def has_driver() -> bool:
+    if shutil.which("nvidia-smi"):
+        return True
     try:
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

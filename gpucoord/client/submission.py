@@ -1,13 +1,14 @@
 """From a request to a lease."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from gpucoord.client.access import NodeAccess, node_here
+from gpucoord.client.access import NodeAccess, NotJoined, node_here
 from gpucoord.client.connection import Connection
 from gpucoord.client.job import Job
+from gpucoord.client.login import LoginNeeded
 from gpucoord.client.staging import Staging
 from gpucoord.client.tracker import Tell, Tracker
 from gpucoord.model.errors import BadRequest, GpuError, NoRoom, Unreachable
@@ -35,7 +36,7 @@ class Submission:
             self.outlook = self.preview()
         self._unstaged, self._here, self._node_was_named = self.request, here, bool(request.nodes)
         if job:
-            self._stage(job, {spot[0]["node"] for spot in self.outlook["spots"]}, dry_run)
+            self._stage(job, [spot[0]["node"] for spot in self.outlook["spots"]], dry_run)
 
     def preview(self) -> dict[str, Any]:
         outlook: dict[str, Any] = self._connection.call("preview", request=asdict(self.request))
@@ -44,9 +45,12 @@ class Submission:
     def submit(self, tell: Tell) -> Tracker:
         try:
             tracking = self._submit(only_with_room=bool(self._staging and self._staging.was_hasty))
-            if self._staging and not tracking:  # that room has gone, so the slow nodes matter after all
+            if self._staging and not tracking:  # that room has gone, so the other nodes matter after all
                 self._stage(self._staging.job, roomy=(), dry_run=False)
                 tracking = self._submit(only_with_room=False)
+        except LoginNeeded:
+            self.discard()
+            raise
         except Unreachable as error:
             raise Unreachable(f"{error}. Then see in `gpu status` whether this request was taken") from None
         except GpuError:
@@ -58,10 +62,11 @@ class Submission:
         if self._staging:
             self._staging.discard()
 
-    def other_directory(self, node: str) -> str | None:
-        """Where it runs on that node, if that is not the very directory it was submitted from."""
-        staged = self._staging.ready.get(node) if self._staging else None
-        return staged["directory"] if staged and not staged["shared"] else None
+    @property
+    def other_directories(self) -> dict[str, str]:
+        """By node, where it would run if that is not the very directory it was submitted from."""
+        ready = self._staging.ready if self._staging else {}
+        return {name: staged["directory"] for name, staged in ready.items() if not staged["shared"]}
 
     def _submit(self, only_with_room: bool) -> Any:
         return self._connection.call(
@@ -77,10 +82,14 @@ class Submission:
             raise BadRequest(f"a process here can only use the GPUs of {here}: leave out --on")
         self.request = replace(self.request, nodes=(here,))
 
-    def _stage(self, job: Job, roomy: Collection[str], dry_run: bool) -> None:
+    def _stage(self, job: Job, roomy: Sequence[str], dry_run: bool) -> None:
         down = {name: trouble for name, trouble in self.outlook["candidates"].items() if trouble}
-        address = self._connection.greeting["address"]
-        nodes = {name: NodeAccess(self._routes[name], address) for name in self.outlook["candidates"]}
+        closed, nodes = dict(self.outlook.get("closed", {})), {}
+        for name in (name for name in self.outlook["candidates"] if name not in closed):
+            try:
+                nodes[name] = NodeAccess.of(self._routes[name], self._connection)
+            except NotJoined as error:
+                closed[name] = str(error)
         nodes = {name: node for name, node in nodes.items() if node.is_direct or name not in down}
         staging = self._staging = Staging(self._token, job, nodes, roomy, dry_run)
         try:
@@ -89,17 +98,23 @@ class Submission:
             self.discard()
             raise
         # A node that did not answer may have written the file all the same.
-        self.request = replace(self._unstaged, staged=(*staging.ready, *staging.unreached))
-        if job.command is None and not job.chdir and not job.env:
-            return  # a shell can open anywhere, if need be in the home
-        ruled_out = dict.fromkeys((*down, *staging.unreached), "it was not answering when the job was submitted")
-        ruled_out |= {name: why for name, why in staging.refusals.items() if name not in staging.unreached}
-        ruled_out |= {name: f"it does not share this directory (--on {name} overrides)" for name in staging.unshared}
+        self.request = replace(self._unstaged, staged=(*staging.ready, *(staging.unreached - staging.locked.keys())))
+        if job.command is None and not job.chdir and not job.env and self._connection.is_own:
+            return  # the coordinator's own gate opens a shell anywhere, if need be in the home
         if not staging.ready:
-            if down and len(staging.refusals) == len(staging.unshared):
-                causes = "; ".join(f"{name} is {trouble}" for name, trouble in down.items())
-                kind = GpuError if self.request.wait_s is None else NoRoom
-                raise kind(f"the job cannot be handed to a node that could run it: {causes}. Try again when it is back")
-            raise staging.refusal()
+            raise self._refusal(staging, down, closed)
+        ruled_out = dict.fromkeys((*down, *staging.unreached), "it was not answering when the job was submitted")
+        ruled_out |= dict.fromkeys(staging.locked, "its owner was not logged in there when the job was submitted")
+        ruled_out |= {name: why for name, why in staging.refusals.items() if name not in staging.unreached} | closed
+        ruled_out |= {name: f"it does not share this directory (--on {name} overrides)" for name in staging.unshared}
         ruled_out = {name: printable(why) for name, why in ruled_out.items() if name not in staging.ready}
         self.request = replace(self.request, nodes=tuple(staging.ready), ruled_out=ruled_out)
+
+    def _refusal(self, staging: Staging, down: dict[str, str], closed: dict[str, str]) -> GpuError:
+        if not (down or closed) or len(staging.refusals) > len(staging.unshared):
+            return staging.refusal()
+        causes = [f"{name} is {trouble}" for name, trouble in down.items()]
+        causes += [f"{name}: {why}" for name, why in closed.items() if name not in down]
+        kind = NoRoom if down and self.request.wait_s is not None else GpuError
+        advice = ". Try again when it is back" if down else ""
+        return kind(f"the job cannot be handed to a node that could run it: {'; '.join(causes)}{advice}")

@@ -3,15 +3,29 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from gpucoord.client.access import NodeAccess
-from gpucoord.client.connection import Connection
-from gpucoord.model.errors import GpuError, NoRoom, Unreachable
+from gpucoord.client.connection import Connection, how_to_start, reach
+from gpucoord.client.login import LoginNeeded
+from gpucoord.model.errors import GpuError, NoRoom, NotYours, Unreachable
 
 Tell = Callable[[str], None]
-RETRY_S = 0.25
+RETRY_S, LONGEST_RETRY_S = 0.25, 5
 QUIET_S = 30  # behind many short jobs, the reason changes all the time
+
+
+class Followed(Protocol):
+    """As much of a lease as it takes to read its output or enter its session."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def ended(self) -> bool: ...
+    @property
+    def files(self) -> dict[str, Any]: ...
+    def node(self) -> NodeAccess: ...
+    def catch_up(self) -> None: ...
 
 
 class Tracker:
@@ -23,8 +37,10 @@ class Tracker:
         self._told_at = 0.0
 
     @classmethod
-    def find(cls, connection: Connection, lease_id: str, tell: Tell) -> "Tracker":
-        return cls(connection, connection.call("track", lease=lease_id), tell)
+    def find(cls, connection: Connection, lease_id: str, tell: Tell, to_manage: bool = False) -> "Tracker":
+        """`to_manage` refuses one that is not the caller's, unless they are an admin."""
+        check = {"to_manage": True} if to_manage and connection.knows_teams else {}
+        return cls(connection, connection.call("track", lease=lease_id, **check), tell)
 
     @property
     def lease(self) -> dict[str, Any]:
@@ -56,6 +72,19 @@ class Tracker:
         return trouble and f"{self.lease['gpus'][0]['node']} is not answering ({trouble})"
 
     @property
+    def is_shell(self) -> bool:
+        return bool(self.lease["kind"] == "shell")
+
+    @property
+    def is_mine(self) -> bool:
+        return bool(self._tracking.get("is_mine", True))
+
+    @property
+    def events(self) -> list[dict[str, Any]]:
+        """The trespasses and wrong GPUs on its record."""
+        return list(self._tracking.get("events", ()))
+
+    @property
     def needs_uuids(self) -> bool:
         return bool(self._tracking["needs_uuids"])
 
@@ -67,7 +96,19 @@ class Tracker:
     def node(self) -> NodeAccess:
         if not self._tracking["route"]:
             raise GpuError(f"lease {self.id} ran on {self.lease['gpus'][0]['node']}: `gpu node add` it again")
-        return NodeAccess(self._tracking["route"], self._connection.greeting["address"])
+        node = NodeAccess.of(self._tracking["route"], self._connection)
+        if not (other := self._tracking.get("other_login")):
+            return node
+        # The coordinator cannot read or enter a teammate's lease, so it cannot lend that to an admin.
+        node = node.as_other(other)
+        try:
+            node.prove_login()
+        except GpuError:
+            raise NotYours(
+                f"lease {self.id}'s output and session are private to {other} on {node.name}, and being an admin "
+                f"gives no login as {other}. Ask them; or with sudo, run this as {other} there"
+            ) from None
+        return node
 
     def wait_for(self, condition: Callable[[], object]) -> None:
         """Until the condition holds or the lease has ended."""
@@ -112,22 +153,26 @@ class Tracker:
             self._told, self._told_at = news, time.monotonic()
 
     def _await_progress(self) -> None:
-        is_down = False
+        is_down, pause = False, RETRY_S
         while True:
             try:
                 if is_down or self._connection.closed:
-                    self._reconnect()
+                    self._reconnect(may_prompt=True)
                 seen = self._tracking["progress"]
                 self._tracking = self._connection.call("track", None, lease=self.id, unless=seen)
                 return
+            except LoginNeeded as error:  # trying again would only get this address banned
+                raise LoginNeeded(f"{error}. Then see `gpu show {self.id}`") from None
             except Unreachable:
                 if not is_down:
-                    self._tell(f"lost the coordinator; lease {self.id} stands. Waiting for `gpu serve -d`")
+                    advice = how_to_start(self._connection.team)
+                    self._tell(f"lost the coordinator; lease {self.id} stands. Waiting for it. If it is down, {advice}")
                 is_down = True
-                time.sleep(RETRY_S)
+                time.sleep(pause)
+                pause = pause if self._connection.is_own else min(2 * pause, LONGEST_RETRY_S)
 
-    def _reconnect(self) -> None:
-        fresh = Connection()
+    def _reconnect(self, may_prompt: bool = False) -> None:
+        fresh = reach(may_prompt)
         try:
             # Ids repeat after a restore, and we must not take somebody's new lease for ours.
             if fresh.call("track", lease=self.id, attend=self._attends)["token"] != self._tracking["token"]:

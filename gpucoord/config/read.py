@@ -167,4 +167,4 @@ KEYS: dict[str, dict[str, Callable[[object], object]]] = {
     "users": {"weight": _weight, "slack": _text},
 }
 # Accepted, so that a config written for a team loads; `gpu doctor` says that they have no effect.
-RESERVED = {"admins", "half_life", "idle_after", "grace"}
+RESERVED = {"half_life", "idle_after", "grace"}

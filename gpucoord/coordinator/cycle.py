@@ -3,19 +3,26 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from gpucoord.coordinator.fleet import Fleet
+from gpucoord.coordinator.gates import Gates
 from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.coordinator.team import Origin, Team
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import GpuError
-from gpucoord.model.lease import Slot, State
+from gpucoord.model.lease import Lease, Slot, State
 from gpucoord.model.orders import Change, Order, Report
 from gpucoord.model.snapshot import Node, Snapshot
+from gpucoord.nodes.payload import host, notice
 from gpucoord.policy import steps
+from gpucoord.policy.incidents import find_incidents
 from gpucoord.policy.plan import Wait, plan
 
 TICK_S, QUEUE_TICK_S = 1.0, 0.25
@@ -24,9 +31,14 @@ log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    def __init__(self, ledger: Ledger, config: LiveConfig, greeting: dict[str, Any]) -> None:
-        self.ledger, self.config, self.greeting = ledger, config, greeting
+    def __init__(self, ledger: Ledger, path: Path, config: LiveConfig, greeting: dict[str, Any]) -> None:
+        self.ledger, self.ledger_path, self.config, self.greeting = ledger, path, config, greeting
         self.fleet = Fleet(ledger, self)
+        self.team = Team(ledger, config, self.fleet, greeting["address"])
+        self.gates = Gates(ledger, self.fleet, self.team, Path(f"{path}.key"), self)
+        self.relayed: asyncio.Queue[tuple[socket.socket, Origin]] = asyncio.Queue()  # clients, for the server
+        self._incidents: set[tuple[int, str]] = set()  # those that go on, and are logged
+        self._notice: str | None = None
         self.waits: dict[int, Wait] = {}
         self.ledger_problem: str | None = None
         self._reports: dict[str, Report] = {}
@@ -52,28 +64,38 @@ class Coordinator:
                         await self._woken.wait()
         finally:
             self._stopped = True
-            await self.fleet.close()
+            await asyncio.gather(self.fleet.close(), self.gates.close())
 
     def cycle(self) -> None:
         if self._stopped:  # clients that we hang up on as we leave have not deserted their requests
             return
         now = time.time()
-        result = plan(self.snapshot(now), now)
+        snapshot = self.snapshot(now)
+        result = plan(snapshot, now)
         with contextlib.suppress(GpuError):  # nothing changed, so the next cycle plans the same again
             self.commit(result.changes, now)
+            self._log_incidents(snapshot, now)
         self.waits = result.waits
         for name in result.reread:
             self.fleet.pollers[name].reread()
+        self.gates.summon(result.summon)
+        self.gates.follow()
+        self._post_notice()
         self._cycled.set()
         self._cycled = asyncio.Event()
 
     def snapshot(self, now: float) -> Snapshot:
         self.config.refresh()
         settings = self.config.settings
-        self.fleet.follow(settings)
-        nodes = self.fleet.nodes(settings.policy)
-        self._track_emptiness(nodes, now)
+        orders = self.ledger.outbox.values()
+        self.fleet.follow(settings, (order for order in orders if not self.gates.trouble(order.account, order.node)))
         leases = tuple(self.ledger.live.values())
+        accounts = {*self.team.accounts, *(lease.account for lease in leases)}
+        nodes = tuple(
+            replace(node, team={account: self.gates.access(account, node.name) for account in accounts})
+            for node in self.fleet.nodes(settings.policy)
+        )
+        self._track_emptiness(nodes, now)
         return Snapshot(nodes, leases, settings.policy, self._reports, self._empty_since, self._deserted)
 
     def commit(self, changes: Sequence[Change], now: float) -> None:
@@ -90,14 +112,15 @@ class Coordinator:
             raise
         self.ledger_problem = None
         for change in changes:
-            log.info("lease %d: %s %s", change.lease.id, change.event, change.lease.reason or "")
+            log.info("lease %d: %s %s", change.lease.id, change.event, change.detail or change.lease.reason or "")
             if change.lease.ended:
                 self._reports.pop(change.lease.token, None)
                 self._deserted.pop(change.lease.id, None)
             if change.event == "extended":
                 self._empty_since.pop(change.lease.id, None)
+        self.gates.deliver_orders()
         for poller in self.fleet.pollers.values():
-            poller.deliver_orders()
+            poller.courier.deliver_orders()
             if poller.sample and any(gpu.uuid in freed for gpu in poller.sample.reading.gpus):
                 poller.outdate()
         self.wake()
@@ -133,7 +156,26 @@ class Coordinator:
             if lease.state is State.RUNNING and all(slot.uuid in empty for slot in lease.gpus)
         }
 
-    # What pollers ask and tell.
+    def _log_incidents(self, snapshot: Snapshot, now: float) -> None:
+        """Each once, also across restarts."""
+        current = {(each.lease.id, each.text): each.kind for each in find_incidents(snapshot, now)}
+        for lease_id, text in sorted(current.keys() - self._incidents):
+            kind, lease = current[lease_id, text], self.ledger.live.get(lease_id)
+            if lease and all(event["detail"] != text for event in self.ledger.events(lease_id, [kind])):
+                self.commit([steps.note_incident(lease, kind, text)], now)
+        self._incidents = set(current)
+
+    def _post_notice(self) -> None:
+        """Somebody who works alone keeps nobody else from starting a coordinator when theirs is not running."""
+        address = self.greeting["address"] if self.config.settings.nodes or self.ledger.members else ""
+        if address != self._notice:
+            notice.post(host.cluster_name(), address)
+            self._notice = address
+
+    # What pollers and couriers ask and tell.
+
+    def admit(self, node: str, client: socket.socket, login: str) -> None:
+        self.relayed.put_nowait((client, Origin(login, node)))
 
     def wake(self) -> None:
         self._woken.set()
@@ -144,18 +186,26 @@ class Coordinator:
     def is_drained(self, node: str) -> bool:
         return bool(self.ledger.drains.get(node))
 
-    def watch_orders(self, node: str) -> list[Order]:
-        here = [lease for lease in self.ledger.live.values() if lease.holding and lease.node == node]
-        return [order for lease in here for order in steps.watch_orders(lease)]
+    def watch_orders(self, node: str, account: str | None) -> list[Order]:
+        return [order for lease in self._leases_at(node, account) for order in steps.watch_orders(lease)]
 
-    def pending_orders(self, node: str) -> dict[int, Order]:
-        return {order_id: order for order_id, order in self.ledger.outbox.items() if order.node == node}
+    def pending_orders(self, node: str, account: str | None) -> dict[int, Order]:
+        return {
+            order_id: order
+            for order_id, order in self.ledger.outbox.items()
+            if order.node == node and self.team.gate_of(order.account, node) == account
+        }
 
     def order_done(self, order_id: int) -> None:
         self.ledger.delivered(order_id)
         self.wake()
 
-    def report(self, report: Report) -> None:
-        if any((lease.token, lease.attempt) == (report.token, report.attempt) for lease in self.ledger.live.values()):
+    def report(self, node: str, account: str | None, report: Report) -> None:
+        """A gate speaks only for its own account's leases, on its own node."""
+        if (report.token, report.attempt) in ((lease.token, lease.attempt) for lease in self._leases_at(node, account)):
             self._reports[report.token] = report
             self.wake()
+
+    def _leases_at(self, node: str, account: str | None) -> list[Lease]:
+        here = (lease for lease in self.ledger.live.values() if lease.holding and lease.node == node)
+        return [lease for lease in here if self.team.gate_of(lease.runs_as, node) == account]

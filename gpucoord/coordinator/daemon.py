@@ -6,18 +6,18 @@ import logging
 import os
 import signal
 import socket
-from functools import partial
 from pathlib import Path
 
 from gpucoord import __version__
 from gpucoord.config.paths import config_path, ledger_path
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.live_config import LiveConfig
-from gpucoord.coordinator.server import LONGEST_REQUEST, serve_client
+from gpucoord.coordinator.server import Server
 from gpucoord.ledger.file import open_database
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import GpuError
-from gpucoord.nodes.payload import files, host, procs
+from gpucoord.model.protocol import OLDEST_CLIENT, PROTOCOL
+from gpucoord.nodes.payload import host, procs
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def serve(take_over: bool = False) -> None:
     config = LiveConfig(config_path())
     path = ledger_path(config.settings)
     with _claim_machine() as listener, open_database(path, socket.gethostname(), take_over) as db:
-        files.remove(host.managed_by_path(host.cluster_name()))
+        host.allow_many_connections()
         procs.name_this_process(procs.COORDINATOR)
         logging.basicConfig(format="%(asctime)s %(message)s", level=logging.WARNING)
         logging.getLogger("gpucoord").setLevel(logging.INFO)
@@ -46,14 +46,14 @@ def _claim_machine() -> socket.socket:
 
 async def _run(listener: socket.socket, ledger: Ledger, path: Path, config: LiveConfig) -> None:
     address = f"{host.user_name(os.getuid())}@{socket.gethostname()}"
-    coordinator = Coordinator(ledger, config, {"version": __version__, "id": ledger.id, "address": address})
+    greeting = {"version": __version__, "id": ledger.id, "address": address}
+    coordinator = Coordinator(ledger, path, config, greeting | {"protocol": PROTOCOL, "oldest_client": OLDEST_CLIENT})
     cycling = asyncio.create_task(coordinator.run())
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, cycling.cancel)
-    server = await asyncio.start_unix_server(
-        partial(serve_client, coordinator, path), sock=listener, limit=LONGEST_REQUEST, backlog=512
-    )
+    serving = asyncio.create_task(Server(coordinator).run(listener))
     log.info("gpucoord %s serving as %s; ledger %s", __version__, address, path)
-    with contextlib.closing(server), contextlib.suppress(asyncio.CancelledError):
+    with contextlib.suppress(asyncio.CancelledError):
         await cycling
+    serving.cancel()
     log.info("stopped; running work carries on")

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Container, Iterable
 from typing import Any
 
 from gpucoord.config.read import this_machine
 from gpucoord.ledger.ledger import WHOLE_NODE, KnownNode, Ledger
 from gpucoord.model.errors import GpuError
+from gpucoord.model.orders import Order
 from gpucoord.model.settings import Policy, Settings
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState
 from gpucoord.model.text import printable
@@ -29,11 +31,12 @@ class Fleet:
         self._judged: dict[str, tuple[Sample, object, tuple[Gpu, ...]]] = {}
         self._logged_state: dict[str, NodeState] = {}
 
-    def follow(self, settings: Settings) -> None:
-        """Poll the nodes in the config, and those that have left it for as long as they have leases."""
+    def follow(self, settings: Settings, orders: Iterable[Order]) -> None:
+        """Poll the nodes in the config, and those that have left it for as long as they have leases or `orders`."""
         specs = {spec.name: spec for spec in settings.nodes or (this_machine(),)}
         dropped = self._ledger.nodes.keys() - specs.keys()
-        self._retiring = set(filter(self._has_business, dropped))
+        with_orders = {order.node for order in orders}
+        self._retiring = {name for name in dropped if self._has_business(name, with_orders)}
         specs |= {name: self._ledger.nodes[name].spec for name in sorted(self._retiring)}
         for name, poller in list(self.pollers.items()):
             if specs.get(name) != poller.spec or poller.settings.timeout != settings.coordinator.timeout:
@@ -64,12 +67,12 @@ class Fleet:
         """How a client can reach a node itself, and what the gate found there."""
         return vars(self.pollers[name].spec) | self.pollers[name].facts
 
-    def _has_business(self, name: str) -> bool:
+    def _has_business(self, name: str, with_orders: Container[str]) -> bool:
         if any(lease.holding and lease.node == name for lease in self._ledger.live.values()):
             return True
         reachable = name in self.pollers and self.pollers[name].condition()[0] is NodeState.UP
         has_job_files = any(name in lease.request.staged for lease in self._ledger.live.values())
-        return reachable and (has_job_files or any(order.node == name for order in self._ledger.outbox.values()))
+        return reachable and (has_job_files or name in with_orders)
 
     def _node(self, name: str, poller: Poller, policy: Policy) -> Node:
         state, detail = poller.condition()
@@ -89,7 +92,6 @@ class Fleet:
             gpus,
             detail,
             has_tmux=poller.facts.get("tmux", True),
-            account=poller.facts.get("account"),
             age_s=time.monotonic() - sample.received if sample else None,
             newest_lease_seen=sample.newest_lease_seen if sample else 0,
             outdated=poller.outdated,

@@ -1,22 +1,25 @@
 """The JSON that clients are given. Scripts depend on these shapes: add to them, and change nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
 from gpucoord.model.lease import Lease, State
+from gpucoord.model.reading import Process
 from gpucoord.model.snapshot import Gpu, GpuState, Node
+from gpucoord.policy.incidents import Incident
 from gpucoord.policy.plan import Wait
 
 NO_TMUX = "tmux is not installed, so nothing can be started there"
 
 
-def lease_view(lease: Lease, waits: Mapping[int, Wait]) -> dict[str, Any]:
+def lease_view(lease: Lease, waits: Mapping[int, Wait], incidents: Iterable[Incident] = ()) -> dict[str, Any]:
     request = lease.request
     wait = waits.get(lease.id) if lease.state is State.QUEUED else None
     return {
         "id": str(lease.id),
         "user": lease.user,
+        "account": lease.account,
         "state": lease.state,
         "kind": request.kind,
         "name": request.name,
@@ -35,7 +38,21 @@ def lease_view(lease: Lease, waits: Mapping[int, Wait]) -> dict[str, Any]:
         "reason": wait.reason if wait else lease.reason,
         "position": wait.position if wait else None,
         "eta": None,
+        "incidents": [_incident_view(each) for each in incidents if each.lease.id == lease.id],
     }
+
+
+def event_view(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {**row, "at": _iso(row["at"])}
+
+
+def _incident_view(incident: Incident) -> dict[str, Any]:
+    where = {"kind": incident.kind, "node": incident.node, "index": incident.index}
+    return where | _process_view(incident.process) | {"user": incident.culprit, "detail": incident.text}
+
+
+def _process_view(process: Process) -> dict[str, Any]:
+    return {key: getattr(process, key) for key in ("pid", "type", "name", "user", "memory_mib")}
 
 
 def node_view(node: Node, source: str | None, holders: Mapping[str, Lease]) -> dict[str, Any]:
@@ -65,7 +82,7 @@ def _gpu_view(gpu: Gpu, holder: Lease | None) -> dict[str, Any]:
         "temperature_c": reading.temperature_c,
         "power_w": reading.power_w,
         "power_limit_w": reading.power_limit_w,
-        "processes": [vars(process) for process in reading.processes],
+        "processes": list(map(_process_view, reading.processes)),
     }
 
 

@@ -95,7 +95,7 @@ class Lab:
             leave_real_home + "PS1='[demo] $HOSTNAME${GPU_LEASE_ID:+ (lease $GPU_LEASE_ID)}:\\W\\$ '\n"
         )
         (home / ".hushlogin").touch()
-        places = dict.fromkeys(("TMUX_TMPDIR", "XDG_RUNTIME_DIR"), str(home.parent))
+        places = dict.fromkeys(("TMUX_TMPDIR", "XDG_RUNTIME_DIR", "GPUCOORD_NOTICES"), str(home.parent))
         return self.marker | places | {"HOME": str(home), "HOSTNAME": name, "PATH": path, "SHELL": "/bin/bash"}
 
     def user_env(self, node: str) -> dict[str, str]:

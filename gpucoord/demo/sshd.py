@@ -44,6 +44,7 @@ class Sshd:
         self.host_key = make_key(folder / "host_key")
         self.port = 0
         self.launcher: list[str] = []  # for instance, to give it namespaces of its own
+        self.settings: dict[str, str] = {}  # in place of the usual ones
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self, login_env: Mapping[str, str], own_env: Mapping[str, str]) -> None:
@@ -73,7 +74,7 @@ class Sshd:
             "UsePAM": "yes" if _is_locked_root() else "no",
             "SetEnv": " ".join(f'"{name}={value}"' for name, value in login_env.items()),
         }
-        config.write_text("".join(f"{key} {value}\n" for key, value in settings.items()))
+        config.write_text("".join(f"{key} {value}\n" for key, value in (settings | self.settings).items()))
         log.write_text("")
         self.process = subprocess.Popen(
             [*self.launcher, find_sshd() or "sshd", "-D", "-f", config, "-E", log],

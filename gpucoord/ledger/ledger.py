@@ -15,6 +15,7 @@ from gpucoord.model.orders import Change, Order
 from gpucoord.model.reading import GpuReading
 from gpucoord.model.request import Request
 from gpucoord.model.settings import NodeSpec
+from gpucoord.model.team import Login
 
 WHOLE_NODE = ""
 
@@ -35,7 +36,9 @@ class Ledger:
         self.newest_id: int = db.execute("SELECT coalesce(max(id), 0) FROM leases").fetchone()[0]
         self.live = {lease.id: lease for lease in self._leases("ended_at IS NULL ORDER BY id")}
         self.outbox = {
-            row["id"]: Order(row["node"], row["verb"], row["token"], row["attempt"], json.loads(row["args"]))
+            row["id"]: Order(
+                row["node"], row["verb"], row["token"], row["attempt"], json.loads(row["args"]), row["account"]
+            )
             for row in db.query("SELECT * FROM outbox ORDER BY id")
         }
         self.nodes = {
@@ -49,6 +52,9 @@ class Ledger:
         self.drains: dict[str, dict[str, str]] = {}
         for row in db.table("drains").rows:
             self.drains.setdefault(row["node"], {})[row["target"]] = row["note"]
+        self.members: dict[str, dict[str, Login]] = {row["account"]: {} for row in db.table("members").rows}
+        for row in db.table("logins").rows:
+            self.members[row["account"]][row["node"]] = Login(row["name"], row["problem"], row["gate_version"])
 
     def commit(self, changes: Sequence[Change], now: float) -> None:
         """Write leases, their events and their orders: all of them or none."""
@@ -56,7 +62,7 @@ class Ledger:
         with self._transaction():
             for change in changes:
                 self._write(change.lease)
-                self._log(now, change.event, change.lease.id, change.lease.node, change.lease.reason)
+                self._log(now, change.event, change.lease.id, change.lease.node, change.detail or change.lease.reason)
                 for order in change.orders:
                     orders[self._enqueue(order)] = order
         self.outbox.update(orders)
@@ -67,7 +73,7 @@ class Ledger:
                 del self.live[change.lease.id]
 
     def delivered(self, order_id: int) -> None:
-        del self.outbox[order_id]
+        self.outbox.pop(order_id, None)
         # Should this fail, the order is repeated after a restart, which is harmless.
         with contextlib.suppress(GpuError), self._transaction():
             self._db.execute("DELETE FROM outbox WHERE id = ?", [order_id])
@@ -87,8 +93,32 @@ class Ledger:
         with self._transaction():
             self._db.execute("DELETE FROM nodes WHERE name = ?", [name])
             self._db.execute("DELETE FROM drains WHERE node = ?", [name])
+            self._db.execute("DELETE FROM logins WHERE node = ?", [name])
         self.nodes.pop(name, None)
         self.drains.pop(name, None)
+        for logins in self.members.values():
+            logins.pop(name, None)
+
+    def add_member(self, account: str, now: float) -> None:
+        if account not in self.members:
+            with self._transaction():
+                self._db.execute("INSERT INTO members VALUES (?)", [account])
+                self._log(now, "joined", None, None, account)
+            self.members[account] = {}
+
+    def set_login(self, account: str, node: str, login: Login) -> None:
+        with self._transaction():
+            self._db.table("logins").upsert({"account": account, "node": node} | vars(login), pk=("account", "node"))
+        self.members[account][node] = login
+
+    def remove_member(self, account: str, now: float) -> None:
+        """Orders for its gates go with it."""
+        with self._transaction():
+            self._db.execute("DELETE FROM members WHERE account = ?", [account])
+            self._db.execute("DELETE FROM outbox WHERE account = ?", [account])
+            self._log(now, "left", None, None, account)
+        self.members.pop(account, None)
+        self.outbox = {number: order for number, order in self.outbox.items() if order.account != account}
 
     def set_drains(self, node: str, drains: dict[str, str], event: str, detail: str, now: float) -> None:
         with self._transaction():
@@ -111,6 +141,17 @@ class Ledger:
     def history(self, limit: int) -> list[Lease]:
         """The leases that ended last, newest first."""
         return list(self._leases("ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit))
+
+    def last_lease_of(self, account: str, user: str) -> Lease | None:
+        where = "account = ? AND user = ? AND ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT 1"
+        return next(self._leases(where, account, user), None)
+
+    def events(self, lease_id: int, kinds: Sequence[str]) -> list[dict[str, Any]]:
+        """Oldest first."""
+        where = f"lease_id = ? AND kind IN ({', '.join('?' * len(kinds))})"
+        return list(
+            self._db.query(f"SELECT at, kind, detail FROM events WHERE {where} ORDER BY id", [lease_id, *kinds])
+        )
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -139,8 +180,8 @@ class Ledger:
         self._db.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", [at, str(kind), lease_id, node, detail])
 
     def _enqueue(self, order: Order) -> int:
-        values = [order.node, order.verb, order.token, order.attempt, json.dumps(order.args)]
-        return self._db.execute("INSERT INTO outbox VALUES (NULL, ?, ?, ?, ?, ?)", values).lastrowid or 0
+        values = [order.node, order.verb, order.token, order.attempt, json.dumps(order.args), order.account]
+        return self._db.execute("INSERT INTO outbox VALUES (NULL, ?, ?, ?, ?, ?, ?)", values).lastrowid or 0
 
     def _leases(self, where: str, *values: object) -> Iterator[Lease]:
         for row in list(self._db.query(f"SELECT * FROM leases WHERE {where}", values)):

@@ -68,3 +68,24 @@ def m001_first_tables(db: Database) -> None:
         )""",
     ):
         db.execute(statement)
+
+
+@migrations()
+def m002_teams(db: Database) -> None:
+    for statement in (
+        "ALTER TABLE leases ADD COLUMN account TEXT NOT NULL DEFAULT ''",
+        "UPDATE leases SET account = user",
+        "CREATE INDEX leases_by_owner ON leases (account, user, ended_at)",
+        "CREATE INDEX events_by_lease ON events (lease_id)",
+        "ALTER TABLE outbox ADD COLUMN account TEXT",
+        "CREATE TABLE members (account TEXT PRIMARY KEY)",
+        """CREATE TABLE logins (
+            account TEXT NOT NULL REFERENCES members (account) ON DELETE CASCADE,
+            node TEXT NOT NULL,
+            name TEXT NOT NULL,
+            problem TEXT,
+            gate_version TEXT,
+            PRIMARY KEY (account, node)
+        )""",
+    ):
+        db.execute(statement)

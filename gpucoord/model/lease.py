@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from gpucoord.model.request import Request
+from gpucoord.model.text import full_name
 
 
 class State(StrEnum):
@@ -46,7 +47,8 @@ class Slot:
 class Lease:
     id: int
     token: str  # names its files on nodes, because ids repeat after a restore
-    user: str
+    account: str  # whose it is, and who it runs as
+    user: str  # the person, where several share that account
     request: Request
     submitted_at: float
     state: State = State.QUEUED
@@ -60,6 +62,15 @@ class Lease:
     exit_code: int | None = None
     signal: int | None = None
     reason: str | None = None
+
+    @property
+    def owner(self) -> str:
+        return full_name(self.account, self.user)
+
+    @property
+    def runs_as(self) -> str | None:
+        """Whose gate it needs. One that starts nothing needs nobody's."""
+        return self.account if self.request.kind.has_session else None
 
     @property
     def ended(self) -> bool:

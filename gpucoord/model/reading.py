@@ -11,6 +11,9 @@ class Process:
     name: str
     user: str | None = None
     memory_mib: int | None = None
+    age_s: float | None = None
+    lineage: tuple[int, ...] = ()  # its pid, its parent's and so on, as far as a supervisor
+    token: str | None = None  # of that supervisor's lease
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,9 @@ class GpuReading:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        processes = tuple(Process(**process) for process in data.get("processes", ()))
+        processes = tuple(
+            Process(**process | {"lineage": tuple(process.get("lineage", ()))}) for process in data.get("processes", ())
+        )
         return cls(**{key: value for key, value in data.items() if key != "processes"}, processes=processes)
 
 

@@ -9,6 +9,7 @@ from gpucoord.model.errors import BadRequest
 from gpucoord.model.units import LONGEST_S
 
 LONGEST_LABEL = 500
+HOLDER = r"[0-9a-f-]+:[0-9]{1,9}:[0-9]{1,20}"
 
 
 class Kind(StrEnum):
@@ -41,6 +42,8 @@ class Request:
     note: str | None = None
 
     def __post_init__(self) -> None:
+        if not self._is_well_typed():
+            raise BadRequest("the request is malformed: make it with `gpu` or gpucoord.reserve()")
         if type(self.gpus) is not int or self.gpus < 1:
             raise BadRequest(f"cannot lease {self.gpus!r} GPUs: -g is how many. For GPU number 0, use --gpu-ids 0")
         if any(type(index) is not int or index < 0 for index in self.gpu_ids):
@@ -53,11 +56,24 @@ class Request:
             raise BadRequest("--strict needs a limit to enforce: add --time, as in -t 2h")
         if any(seconds is not None and not 0 <= seconds <= LONGEST_S for seconds in (self.time_s, self.wait_s)):
             raise BadRequest("a time must be at most 3650d")
-        if (self.kind is Kind.PROCESS) != bool(re.fullmatch(r"[0-9a-f-]+:\d+:\d+", self.holder or "")):
+        if not re.fullmatch(HOLDER if self.kind is Kind.PROCESS else "", self.holder or ""):
             raise BadRequest("a lease held by a process, and no other, must name that process")
         for flag, text in (("--name", self.name), ("--note", self.note)):
             if text is not None and (not isinstance(text, str) or len(text) > LONGEST_LABEL):
                 raise BadRequest(f"{flag} must be text of at most {LONGEST_LABEL} characters: shorten it")
+
+    def _is_well_typed(self) -> bool:
+        """It is stored, and planned with everybody else's, so a hand-made one must not get further than this."""
+        lists, flags = (self.gpu_ids, self.nodes, self.staged), (self.strict, self.attended)
+        if not all(type(each) is tuple for each in lists) or type(self.ruled_out) is not dict:
+            return False
+        texts = [*self.nodes, *self.staged, *self.ruled_out, *self.ruled_out.values()]
+        return (
+            all(type(text) is str for text in texts)
+            and all(type(flag) is bool for flag in flags)
+            and all(text is None or type(text) is str for text in (self.prefer, self.holder))
+            and all(seconds is None or type(seconds) in (int, float) for seconds in (self.time_s, self.wait_s))
+        )
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

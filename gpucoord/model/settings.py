@@ -20,6 +20,7 @@ class CoordinatorSettings:
     poll: float = 2.0
     timeout: float = 15.0
     ledger: str | None = None
+    admins: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

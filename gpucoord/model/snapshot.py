@@ -1,8 +1,9 @@
 """Everything that `plan` knows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Self
 
 from gpucoord.model.lease import Lease
 from gpucoord.model.orders import Report
@@ -50,17 +51,30 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Access:
+    """How one account stands with one node."""
+
+    login: str | None = None  # its name there
+    closed: str | None = None  # why nothing can be started there as that account
+    connected: bool = True  # whether its gate is ready for an order
+
+
+@dataclass(frozen=True)
 class Node:
     name: str
     state: NodeState
     gpus: tuple[Gpu, ...]
     detail: str | None = None
     has_tmux: bool = True
-    account: str | None = None  # the coordinator's account there
+    team: Mapping[str, Access] = field(default_factory=dict)  # by account
+    access: Access = Access()  # of the account that it is seen by
     age_s: float | None = None  # since its reading arrived
     newest_lease_seen: int = 0  # the newest lease there was when that reading was asked for
     outdated: bool = False  # a lease on it has ended since then
     lagging: bool = False  # it is being slow with the next one
+
+    def seen_by(self, account: str) -> Self:
+        return replace(self, access=self.team.get(account, Access()))
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,9 @@ class Snapshot:
 
     def node(self, name: str | None) -> Node | None:
         return next((node for node in self.nodes if node.name == name), None)
+
+    def nodes_for(self, account: str) -> tuple[Node, ...]:
+        return tuple(node.seen_by(account) for node in self.nodes)
 
     def holders(self) -> dict[str, Lease]:
         """Who holds each GPU, by UUID."""

@@ -18,6 +18,11 @@ def commas(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
+def full_name(account: str, user: str) -> str:
+    """Anybody can set $GPU_USER, so it is never shown without the account."""
+    return user if user == account else f"{account}/{user}"
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     from difflib import get_close_matches  # slow to import, and only errors need it
 

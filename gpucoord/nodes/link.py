@@ -6,35 +6,29 @@ ControlMaster that has passed 2FA, a host key seen for the first time), the syst
 
 import asyncio
 import contextlib
-import errno
 import json
-import os
 import shlex
+import socket
 import sys
 import warnings
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 from gpucoord.model.errors import GpuError
 from gpucoord.model.settings import LOCAL, NodeSpec
 from gpucoord.nodes import bundle
-from gpucoord.nodes.openssh import SSH_FAILED, SshTarget, last_line
+from gpucoord.nodes.connect import connect
+from gpucoord.nodes.openssh import SSH_FAILED, LinkDown, LoginRefused, SshTarget, is_refusal, last_line, quoted
 from gpucoord.nodes.payload.loader import READY
 from gpucoord.nodes.payload.wire import Lines
 
 with warnings.catch_warnings(action="ignore"):  # cryptography's deprecations are not the user's concern
     import asyncssh
 
-NOT_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
+LONGEST_MESSAGE = 2**22
+NO_GATE = "echo the key does not lead to a gate >&2"  # sshd runs the gate in its place
 Process = asyncio.subprocess.Process | asyncssh.SSHClientProcess[bytes]
-
-
-class LinkDown(GpuError):
-    """The node cannot be reached."""
-
-
-class LoginRefused(LinkDown):
-    """It can, but not by us. Trying again soon would only get us banned."""
 
 
 class Program:
@@ -42,7 +36,7 @@ class Program:
 
     def __init__(self, name: str, process: Process, target: SshTarget | None) -> None:
         self._name, self._process, self._target = name, process, target
-        self._lines = Lines()
+        self._lines = Lines(LONGEST_MESSAGE)
         self._unread: list[dict[str, Any]] = []
         self._complaints = asyncio.create_task(self._collect_stderr())
 
@@ -58,15 +52,18 @@ class Program:
         seen = b""
         while READY not in seen:
             seen = seen[-len(READY) :] + await self._read()
-        self._unread = self._lines.feed(seen.partition(READY)[2])
+        self._take(seen.partition(READY)[2])
 
     async def receive(self) -> dict[str, Any]:
         while not self._unread:
-            try:
-                self._unread = self._lines.feed(await self._read())
-            except ValueError:
-                raise GpuError("something in the account's start-up files keeps printing: silence it") from None
+            self._take(await self._read())
         return self._unread.pop(0)
+
+    def _take(self, chunk: bytes) -> None:
+        try:
+            self._unread = [dict(message) for message in self._lines.feed(chunk)]
+        except (ValueError, TypeError, RecursionError):
+            raise GpuError("something in the account's start-up files keeps printing: silence it") from None
 
     async def close(self) -> None:
         self._complaints.cancel()
@@ -97,8 +94,7 @@ class Program:
         stderr = self._complaints.result() if self._complaints.done() else ""
         code = self._process.returncode
         if self._target and code in (None, SSH_FAILED):
-            refused = "Permission denied" in stderr or "Host key verification failed" in stderr
-            raise (LoginRefused if refused else LinkDown)(self._target.explain(stderr))
+            raise (LoginRefused if is_refusal(stderr) else LinkDown)(self._target.explain(stderr))
         if code == 127:
             raise GpuError(f"{last_line(stderr)}: install Python 3.8 or later there, or set `python` for this node")
         raise GpuError(f"the {self._name} ended: {last_line(stderr) or f'exit code {code}'}")
@@ -113,20 +109,35 @@ class Program:
 
 
 class Link:
-    def __init__(
-        self, spec: NodeSpec, timeout: float, target: SshTarget | None, connection: asyncssh.SSHClientConnection | None
-    ) -> None:
-        self._spec, self._timeout, self._target, self._connection = spec, timeout, target, connection
-        self.programs: list[Program] = []
-        self.carrier = "asyncssh" if connection else "ssh" if target else LOCAL
+    """`ssh_options` are for the system's ssh, should that carry it."""
+
+    def __init__(self, spec: NodeSpec, timeout: float, target: SshTarget | None, *ssh_options: str) -> None:
+        self._spec, self._timeout, self._target, self._ssh_options = spec, timeout, target, ssh_options
+        self.connection: asyncssh.SSHClientConnection | None = None
+        self._programs: list[Program] = []
+
+    @property
+    def carrier(self) -> str:
+        return "asyncssh" if self.connection else "ssh" if self._target else LOCAL
+
+    @property
+    def address(self) -> dict[str, Any]:
+        """Where the node is, without the account and the options that are the coordinator's alone."""
+        if not self._target:
+            return {}
+        alias = self._target.get("host") or self._spec.name
+        return {"alias": alias, "hostname": self._target.get("hostname"), "port": int(self._target.get("port"))}
 
     async def start(self, name: str, **args: object) -> Program:
         script = bundle.script(name, on_channel=True, **args).encode()
         command = bundle.python_command(self._spec.python if self._target else sys.executable, name, script)
+        return await self.run(name, bundle.shell_line(command) if self._target else command, script)
+
+    async def run(self, name: str, command: str | list[str], script: bytes = b"") -> Program:
         try:
             async with asyncio.timeout(2 * self._timeout):
                 program = Program(name, await self._spawn(command), self._target)
-                self.programs.append(program)
+                self._programs.append(program)
                 program.write(script)
                 await program.wait_until_ready()
         except TimeoutError:
@@ -135,11 +146,19 @@ class Link:
             raise LinkDown(f"cannot start the {name}: {error}") from None
         return program
 
-    async def _spawn(self, command: list[str]) -> Process:
-        if self._connection:
-            return await self._connection.create_process(bundle.shell_line(command), encoding=None)
-        if self._target:
-            command = [*self._target.command("ControlMaster=no", timeout=self._timeout), bundle.shell_line(command)]
+    async def aclose(self) -> None:
+        try:
+            await asyncio.gather(*(program.close() for program in self._programs))
+        finally:
+            if self.connection:
+                self.connection.abort()
+
+    async def _spawn(self, command: str | list[str]) -> Process:
+        if isinstance(command, str):
+            if self.connection:
+                return await self.connection.create_process(command, encoding=None)
+            assert self._target
+            command = [*self._target.command("ControlMaster=no", *self._ssh_options, timeout=self._timeout), command]
         pipe = asyncio.subprocess.PIPE
         return await asyncio.create_subprocess_exec(
             *command, stdin=pipe, stdout=pipe, stderr=pipe, cwd="/", start_new_session=True
@@ -148,84 +167,27 @@ class Link:
 
 @contextlib.asynccontextmanager
 async def open_link(spec: NodeSpec, timeout: float) -> AsyncIterator[Link]:
+    """As the coordinator's own account."""
     target = None if spec.ssh == LOCAL else await asyncio.to_thread(SshTarget, spec.ssh)
-    connection = await _connect(target, timeout) if target else None
-    link = Link(spec, timeout, target, connection)
-    try:
+    async with contextlib.aclosing(Link(spec, timeout, target)) as link:
+        link.connection = await connect(target, timeout) if target else None
         yield link
-    finally:
-        await asyncio.gather(*(program.close() for program in link.programs))
-        if connection:
-            connection.abort()
 
 
-async def _connect(target: SshTarget, timeout: float) -> asyncssh.SSHClientConnection | None:
-    """None if the system's ssh should try. It has the last word, and its errors are the ones people know."""
-    if target.get("revokedhostkeys") or target.get("proxyusefdpass") == "yes":
-        return None
-    try:
-        options = await asyncio.to_thread(_options, target)
-        async with asyncio.timeout(timeout):
-            return await asyncssh.connect(
-                target.get("hostname"),
-                int(target.get("port")),
-                config=None,
-                keepalive_interval=timeout / 5,
-                keepalive_count_max=3,
-                **options,
-            )
-    except TimeoutError:
-        raise LinkDown(f"no answer from ssh in {timeout:g}s") from None
-    except Exception as error:  # asyncssh has many ways to dislike a key, an agent or a server
-        if isinstance(error, OSError) and error.errno in NOT_THERE and not target.get("controlpath"):
-            raise LinkDown(f"{os.strerror(error.errno)} ({target.get('hostname')} port {target.get('port')})") from None
-        return None
+@contextlib.asynccontextmanager
+async def open_gate(spec: NodeSpec, timeout: float, login: str, key: Path) -> AsyncIterator[Program]:
+    """As a teammate, with the key that they hold to their gate."""
+    target = await asyncio.to_thread(_way_to_sshd, spec)
+    alone = ("ControlPath=none", "IdentitiesOnly=yes", "IdentityAgent=none", "PreferredAuthentications=publickey")
+    options = (f"User={login}", f"IdentityFile={quoted(str(key))}", "ForwardAgent=no", *alone)
+    async with contextlib.aclosing(Link(spec, timeout, target, *options)) as link:
+        link.connection = await connect(target, timeout, (login, key))
+        yield await link.run("gate", NO_GATE)
 
 
-def _options(target: SshTarget) -> dict[str, Any]:
-    agent = target.get("identityagent") or "SSH_AUTH_SOCK"
-    agent = os.environ.get(agent.lstrip("$"), "") if agent.lstrip("$").isidentifier() else target.expand(agent)
-    keys: list[asyncssh.SSHKeyPair] = []
-    for path in target.paths("identityfile"):
-        with contextlib.suppress(OSError, ValueError):  # missing, or locked by a passphrase and so the agent's
-            keys += asyncssh.load_keypairs(path)
-    only_these = target.get("identitiesonly") == "yes"
-    public_halves = [f"{path}.pub" for path in target.paths("identityfile") if os.path.exists(f"{path}.pub")]
-    if not keys and (not agent or (only_these and not public_halves)):
-        raise ValueError("no key that asyncssh can use")
-    return {
-        "username": target.get("user"),
-        "known_hosts": _trusted_keys(target),
-        "host_key_alias": target.get("hostkeyalias") or None,
-        "client_keys": keys or (),
-        "agent_path": agent if agent and (public_halves or not only_these) else None,
-        "agent_identities": public_halves if only_these else None,
-        "preferred_auth": "publickey",
-        "proxy_command": _proxy_command(target),
-        "gss_host": None,
-        "x509_trusted_certs": None,
-    }
-
-
-def _trusted_keys(target: SshTarget) -> object:
-    """The keys known under the host's name. Left to itself, asyncssh would also take one known under its address."""
-    known = asyncssh.SSHKnownHosts()
-    for path in (*target.known_hosts_files(), *target.paths("globalknownhostsfile")):
-        with contextlib.suppress(OSError), open(path, errors="replace") as lines:
-            for line in lines:
-                with contextlib.suppress(ValueError):  # ssh skips a bad line too
-                    known.load(line)
-    alias, port = target.get("hostkeyalias"), int(target.get("port"))
-    return known.match(alias or target.get("hostname"), "", None if alias or port == 22 else port)
-
-
-def _proxy_command(target: SshTarget) -> list[str] | None:
-    command = target.expand(target.get("proxycommand"))
-    if not command and target.get("proxyjump"):
-        *earlier, last = target.get("proxyjump").split(",")
-        hop = ["ssh", *(target.words[target.words.index("-F") :][:2] if "-F" in target.words else [])]
-        hop += ["-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=10"]
-        hop += ["-J", ",".join(earlier)] if earlier else []
-        command = shlex.join([*hop, "-W", f"[{target.get('hostname')}]:{target.get('port')}", f"ssh://{last}"])
-    # asyncssh takes a proxy's standard error for SSH traffic, and its closing for a hang-up. So a shell holds it.
-    return ["/bin/sh", "-c", f"({command}\n) 2>/dev/null; exit"] if command else None
+def _way_to_sshd(spec: NodeSpec) -> SshTarget:
+    """Only sshd can make us somebody else, even on this machine. There, the first key seen is surely its own."""
+    if spec.ssh != LOCAL:
+        return SshTarget(spec.ssh)
+    name = shlex.quote(socket.gethostname())
+    return SshTarget(f"-o HostName=localhost -o HostKeyAlias={name} -o StrictHostKeyChecking=accept-new {name}")

@@ -8,6 +8,7 @@ import socket
 import subprocess
 
 from gpucoord.model.errors import GpuError
+from gpucoord.nodes.keys import own_key_path
 from gpucoord.nodes.payload import files, host
 
 SSH_FAILED = 255  # ssh's own exit code, as against the remote command's
@@ -16,9 +17,17 @@ _NOT_INTERACTIVE = ("RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11
 _ADVICE = {
     "HOST IDENTIFICATION HAS CHANGED": "its host key has changed. If that is expected, remove the old key from {file}",
     "Host key verification failed": "its host key is not known yet: run `ssh {target}` once and check the key",
-    "Permission denied": "the login was refused: `ssh {target}` must work without a password (try ssh-copy-id)",
+    "Permission denied": "the login was refused: `ssh {target}` must need no password (`gpu init` can fix that)",
     "Could not resolve hostname": "ssh knows no such host: check the name, or add it to ~/.ssh/config",
 }
+
+
+class LinkDown(GpuError):
+    """The node cannot be reached."""
+
+
+class LoginRefused(LinkDown):
+    """It can, but not by us. Trying again soon would only get us banned."""
 
 
 class SshTarget:
@@ -69,16 +78,34 @@ class SshTarget:
         pinned = [os.path.join(host.state_dir(), "known_hosts")] if self.trusts_new_hosts else []
         return [*pinned, *self.paths("userknownhostsfile")]
 
-    def command(self, *options: str, terminal: bool = False, timeout: float = 15) -> list[str]:
-        """`ssh`, up to the remote command. With `terminal` it may prompt, and without it never does."""
+    def identity_files(self) -> list[str]:
+        paths = [str(own_key_path()), *self.paths("identityfile")]
+        return [path for path in paths if os.path.exists(path) or os.path.exists(f"{path}.pub")]
+
+    def jump(self) -> str | None:
+        """What would follow `ssh` for the last host on the way, where the config names one."""
+        config = self.words[self.words.index("-F") :][:2] if "-F" in self.words else []
+        if self.get("proxyjump"):
+            *earlier, last = self.get("proxyjump").split(",")
+            return shlex.join([*config, *(["-J", ",".join(earlier)] if earlier else []), f"ssh://{last}"])
+        plain = re.fullmatch(r"ssh( [\w @.:/=~-]*?)? -W ?\[?%h\]?:%p([\w @.:/=~-]*)", self.get("proxycommand"))
+        return f"{plain[1] or ''}{plain[2]}".strip() if plain else None
+
+    def command(self, *options: str, terminal: bool = False, prompts: bool = False, timeout: float = 15) -> list[str]:
+        """`ssh`, up to the remote command."""
         settings = [*options, *_NOT_INTERACTIVE, "NoHostAuthenticationForLocalhost=no"]
+        if own_key_path().exists():  # naming one key drops ssh's defaults, so they are named too
+            settings += [f"IdentityFile={quoted(path)}" for path in self.identity_files()]
         settings += [f"ConnectTimeout={timeout:.0f}", f"ServerAliveInterval={max(1, timeout // 5):.0f}"]
-        settings += ["ServerAliveCountMax=3", "LogLevel=ERROR"] + ([] if terminal else ["BatchMode=yes"])
+        settings += ["ServerAliveCountMax=3", "LogLevel=ERROR"] + ([] if prompts else ["BatchMode=yes"])
         if self.trusts_new_hosts:
             files.make_private_dir(host.state_dir())
-            known = " ".join('"{}"'.format(path.replace("%", "%%")) for path in self.known_hosts_files())
+            known = " ".join(map(quoted, self.known_hosts_files()))
             settings += ["StrictHostKeyChecking=accept-new", f"UserKnownHostsFile={known}"]
-        return ["ssh", "-t" if terminal else "-T", *(word for item in settings for word in ("-o", item)), *self.words]
+        words = self.words
+        if "-J" in words and any(option.startswith("ProxyCommand=") for option in options):  # ssh refuses both
+            words = words[: words.index("-J")] + words[words.index("-J") + 2 :]
+        return ["ssh", "-t" if terminal else "-T", *(word for item in settings for word in ("-o", item)), *words]
 
     def explain(self, stderr: str) -> str:
         """What ssh complained of, with the fix where there is a usual one."""
@@ -87,6 +114,17 @@ class SshTarget:
             if symptom in stderr:
                 return advice.format(target=self.target, file=offending[1].strip() if offending else "known_hosts")
         return last_line(stderr) or "the connection closed"
+
+
+def is_refusal(stderr: str) -> bool:
+    """Whether the host answered, and the login needs a person."""
+    symptoms = ("Permission denied", "Host key verification failed", "Too many authentication failures")
+    return any(symptom in stderr for symptom in symptoms)
+
+
+def quoted(path: str) -> str:
+    """For the value of an ssh option."""
+    return '"{}"'.format(path.replace("%", "%%"))
 
 
 def last_line(text: str) -> str:

@@ -3,40 +3,38 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from gpucoord.model.errors import GpuError
-from gpucoord.model.orders import Order, Outcome, Report
 from gpucoord.model.reading import Reading
 from gpucoord.model.settings import LOCAL, CoordinatorSettings, NodeSpec
 from gpucoord.model.snapshot import NodeState
 from gpucoord.model.text import printable
 from gpucoord.model.units import format_duration
 from gpucoord.nodes import bundle
-from gpucoord.nodes.link import Link, LinkDown, LoginRefused, Program, open_link
+from gpucoord.nodes.courier import Courier, Dispatcher
+from gpucoord.nodes.link import Link, Program, open_link
+from gpucoord.nodes.openssh import LinkDown, LoginRefused
 from gpucoord.nodes.payload import host
 from gpucoord.nodes.relay import Relay
 
 LAGGING_S = 1.0
 SLOW_S = 3.0
-ORDER_RETRY_S = 5
 log = logging.getLogger(__name__)
 
 
-class Coordination(Protocol):
+class Coordination(Dispatcher, Protocol):
     """What a poller needs of the coordinator."""
 
     greeting: dict[str, Any]
 
     def newest_lease(self) -> int: ...
     def is_drained(self, node: str) -> bool: ...
-    def watch_orders(self, node: str) -> list[Order]: ...
-    def pending_orders(self, node: str) -> dict[int, Order]: ...
-    def order_done(self, order_id: int) -> None: ...
-    def report(self, report: Report) -> None: ...
-    def wake(self) -> None: ...
+    def admit(self, node: str, client: socket.socket, login: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -77,9 +75,9 @@ class Poller:
         self.sample: Sample | None = None
         self._trouble: tuple[NodeState, str] | None = (NodeState.CONNECTING, "no reading yet")
         self._asked: float | None = None  # when the reading that is awaited was asked for
-        self._ordered: float | None = None  # likewise an order
+        self.courier = Courier(spec.name, None, coordinator)
         self._endings = 0
-        self._reread, self._new_orders = asyncio.Event(), asyncio.Event()
+        self._reread = asyncio.Event()
 
     def reread(self) -> None:
         """Ask for a reading now. One that is already on its way counts: the next cycle asks again if need be."""
@@ -91,22 +89,19 @@ class Poller:
         self._endings += 1
         self._reread.set()
 
-    def deliver_orders(self) -> None:
-        self._new_orders.set()
-
     @property
     def outdated(self) -> bool:
         return self.sample is not None and self.sample.endings_seen < self._endings
 
     @property
     def lagging(self) -> bool:
-        return _since(self._asked) > LAGGING_S or _since(self._ordered) > SLOW_S
+        return _since(self._asked) > LAGGING_S or self.courier.waited_s > SLOW_S
 
     def condition(self) -> tuple[NodeState, str | None]:
         # A dead link is noticed before this, so the silence is the node's own.
         if _since(self._asked) > self.settings.timeout:
             return NodeState.ERROR, f"no reading for {format_duration(_since(self._asked))}: the driver may be wedged"
-        if _since(self._ordered) > 2 * self.settings.timeout:
+        if self.courier.waited_s > 2 * self.settings.timeout:
             return NodeState.ERROR, "it does not carry out orders: its home directory may be hanging"
         if self._trouble:
             return self._trouble[0], printable(self._trouble[1])
@@ -128,7 +123,7 @@ class Poller:
                     log.error("%s: unexpected failure", self.spec.name, exc_info=error)
                 self._trouble = (NodeState.UNREACHABLE if isinstance(error, LinkDown) else NodeState.ERROR, str(error))
                 longest_pause = 120.0 if isinstance(error, LoginRefused) else longest_pause
-            self._asked = self._ordered = None
+            self._asked = None
             self._coordinator.wake()
             pause = 0.25 if _since(began) > 60 else min(2 * pause, longest_pause)
             await asyncio.sleep(pause)
@@ -136,18 +131,15 @@ class Poller:
     async def _session(self) -> None:
         async with open_link(self.spec, self.settings.timeout) as link:
             address = None if self.spec.ssh == LOCAL else self._coordinator.greeting["address"]
-            gate, self.facts = await start_gate(link, self.spec.name, address)
+            gate, facts = await start_gate(link, self.spec.name, address)
+            self.facts = facts | {"address": link.address}
             probe = await start_probe(link, self.spec, self.settings, self._coordinator.greeting)
             readings: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
-            answers: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._hear_probe(probe, readings, Relay(probe, tasks)))
-                tasks.create_task(self._hear_gate(gate, answers))
-                # First, so that a start which the last link may have lost is settled before it could be repeated.
-                for order in self._coordinator.watch_orders(self.spec.name):
-                    await self._give(order, gate, answers)
+                relay = Relay(probe, tasks, partial(self._coordinator.admit, self.spec.name))
+                tasks.create_task(self._hear_probe(probe, readings, relay))
+                await self.courier.begin(gate, tasks)
                 tasks.create_task(self._poll(probe, readings))
-                tasks.create_task(self._give_orders(gate, answers))
 
     async def _poll(self, probe: Program, readings: asyncio.Queue[dict[str, Any]]) -> None:
         while True:
@@ -167,38 +159,6 @@ class Poller:
                 async with asyncio.timeout(self.settings.poll):
                     await self._reread.wait()
 
-    async def _give_orders(self, gate: Program, answers: asyncio.Queue[dict[str, Any]]) -> None:
-        while True:
-            self._new_orders.clear()
-            stuck: set[tuple[str, str]] = set()  # say on a full disk. Only later orders of the same kind wait for these
-            for order_id, order in self._coordinator.pending_orders(self.spec.name).items():
-                if (order.token, order.verb) in stuck:
-                    continue
-                failure = await self._give(order, gate, answers)
-                if failure and order.verb != "start":
-                    stuck.add((order.token, order.verb))
-                    continue
-                if failure:
-                    self._coordinator.report(
-                        Report(order.token, order.attempt, Outcome.BROKEN, time.time(), detail=failure)
-                    )
-                self._coordinator.order_done(order_id)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(ORDER_RETRY_S if stuck else None):
-                    await self._new_orders.wait()
-
-    async def _give(self, order: Order, gate: Program, answers: asyncio.Queue[dict[str, Any]]) -> str | None:
-        """Returns why it failed, if it did."""
-        args = dict(order.args)
-        if "stop_at" in args:  # the node's clock may differ from ours
-            stop_at = args.pop("stop_at")
-            args["seconds_left"] = None if stop_at is None else stop_at - time.time()
-        self._ordered = time.monotonic()
-        gate.send(verb=order.verb, token=order.token, attempt=order.attempt, args=args)
-        answer = await answers.get()
-        self._ordered = None
-        return printable(answer["failed"]) if "failed" in answer else None
-
     async def _hear_probe(self, probe: Program, readings: asyncio.Queue[dict[str, Any]], relay: Relay) -> None:
         while True:
             message = await probe.receive()
@@ -206,16 +166,6 @@ class Poller:
                 await relay.forward(**message)
             else:
                 readings.put_nowait(message)
-
-    async def _hear_gate(self, gate: Program, answers: asyncio.Queue[dict[str, Any]]) -> None:
-        while True:
-            message = await gate.receive()
-            if news := message.get("report"):
-                at = time.time() - news.pop("seconds_ago", 0)
-                news["detail"] = news.get("detail") and printable(news["detail"])
-                self._coordinator.report(Report(**news | {"outcome": Outcome(news["outcome"]), "at": at}))
-            else:
-                answers.put_nowait(message)
 
 
 def _since(moment: float | None) -> float:

@@ -39,9 +39,17 @@ def wanted(request: Request, node: Node) -> list[Gpu]:
     return [by_index[index] for index in request.gpu_ids if index in by_index]
 
 
+def closed_because(request: Request, node: Node) -> str | None:
+    return node.access.closed if request.kind.has_session else None
+
+
+def is_open(request: Request, node: Node) -> bool:
+    return node.state is NodeState.UP and not closed_because(request, node)
+
+
 def fit(request: Request, node: Node, taken: Container[str]) -> Spot | None:
     free = [gpu for gpu in wanted(request, node) if gpu.uuid not in taken and _is_available(request, node, gpu)]
-    if node.state is not NodeState.UP or len(free) < request.gpus:
+    if not is_open(request, node) or len(free) < request.gpus:
         return None
     if not request.gpu_ids:
         free = sorted(sorted(free, key=lambda gpu: gpu.desktop)[: request.gpus], key=lambda gpu: gpu.index)
@@ -60,7 +68,8 @@ def place(request: Request, nodes: Sequence[Node], taken: Container[str]) -> Spo
 
 
 def is_adoptable(node: Node, gpu: Gpu) -> bool:
-    return gpu.in_service and bool(gpu.work) and all(process.user == node.account for process in gpu.work)
+    login = node.access.login
+    return gpu.in_service and bool(login and gpu.work) and all(process.user == login for process in gpu.work)
 
 
 def _is_available(request: Request, node: Node, gpu: Gpu) -> bool:

@@ -43,7 +43,8 @@ def end(
     lease: Lease, state: State, at: float, reason: str | None, exit_code: int | None = None, signal: int | None = None
 ) -> Change:
     ended = lease.end(state, at, reason, exit_code, signal)
-    return Change(ended, state, tuple(Order(node, "forget", lease.token, 0) for node in lease.request.staged))
+    forget = (Order(node, "forget", lease.token, 0, account=lease.runs_as) for node in lease.request.staged)
+    return Change(ended, state, tuple(forget))
 
 
 def lapse(lease: Lease, now: float, reason: str) -> Change:
@@ -75,8 +76,16 @@ def extend(lease: Lease, seconds: float, policy: Policy, now: float) -> Change:
 
 def enter_overtime(lease: Lease) -> Change:
     notice = f"lease {lease.id} is past its time and keeps running. To add an hour: gpu extend {lease.id} 1h"
-    orders = (_order(lease, "warn", text=notice),) if lease.request.kind.has_session else ()
-    return Change(replace(lease, overtime=True), "overtime", orders)
+    return Change(replace(lease, overtime=True), "overtime", _warning(lease, notice))
+
+
+def note_incident(lease: Lease, kind: str, text: str) -> Change:
+    """It is logged, and said in the lease's session. Nothing is stopped."""
+    return Change(lease, kind, _warning(lease, f"lease {lease.id}: {text}"), text)
+
+
+def _warning(lease: Lease, text: str) -> tuple[Order, ...]:
+    return (_order(lease, "warn", text=text),) if lease.request.kind.has_session else ()
 
 
 def _limits(lease: Lease, policy: Policy) -> dict[str, float | None]:
@@ -84,7 +93,7 @@ def _limits(lease: Lease, policy: Policy) -> dict[str, float | None]:
 
 
 def _order(lease: Lease, verb: str, /, **args: Any) -> Order:
-    return Order(lease.gpus[0].node, verb, lease.token, lease.attempt, args)
+    return Order(lease.gpus[0].node, verb, lease.token, lease.attempt, args, lease.runs_as)
 
 
 def _preceded_by(change: Change, verb: str) -> Change:

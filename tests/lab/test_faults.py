@@ -1,17 +1,13 @@
 """Running work outlives the coordinator and the links."""
 
-import json
 import os
 import shutil
 import signal
-import socket
 import sqlite3
 from pathlib import Path
 
-import pytest
-
 from gpucoord.nodes.payload import host
-from tests.support.cluster import UNTIL_DONE
+from tests.support.user import UNTIL_DONE
 from tests.support.waiting import eventually, is_running
 
 
@@ -138,40 +134,6 @@ def test_a_ledger_from_another_host_needs_to_be_taken_over(cluster):
     assert "belongs to the coordinator on elsewhere" in cluster.gpu("serve", "-d", code=1).stderr
     cluster.gpu("serve", "-d", "--take-over")
     assert "already manages" in cluster.gpu("serve", code=1).stderr
-
-
-def test_nonsense_on_the_socket_is_refused_and_harms_nobody(cluster):
-    requests = [b"\xff garbage", b"[]", b'{"op": "close"}', b'{"op": "history"}', b'{"op": "track", "lease": "x"}']
-    with socket.socket(socket.AF_UNIX) as silent, socket.socket(socket.AF_UNIX) as noisy, noisy.makefile("rb") as lines:
-        for each in (silent, noisy):
-            each.connect(host.socket_name(cluster.env["GPUCOORD_CLUSTER"]))
-        silent.sendall(b'{"op": "sta')
-        lines.readline()
-        for request in requests:
-            noisy.sendall(request + b"\n")
-            assert json.loads(lines.readline())["code"] == 2
-        cluster.gpu("run", "--", "true")
-
-
-@pytest.mark.skipif(os.getuid() != 0, reason="another account needs root")
-@pytest.mark.parametrize("node", ["n1", "n2"], ids=["the coordinator", "a node's probe"])
-def test_another_account_gets_a_greeting_and_nothing_done(cluster, node):
-    lease = cluster.hold()
-    name = host.socket_name(cluster.nodes[node].env["GPUCOORD_CLUSTER"])
-    intruder = f"""
-import contextlib, socket
-line = socket.socket(socket.AF_UNIX)
-line.connect({name!r})
-print(line.recv(4096))
-with contextlib.suppress(OSError):
-    line.sendall(b'{{"op": "release", "lease": "{lease}"}}\\n')
-    while chunk := line.recv(4096):
-        print(chunk)
-"""
-    heard = cluster.run("/usr/bin/python3", "-c", intruder, user="nobody", cwd="/").stdout
-    assert "address" in heard
-    assert "result" not in heard
-    assert cluster.lease(lease)["state"] == "running"
 
 
 def test_a_node_does_not_start_its_own_coordinator_while_the_real_one_is_away(cluster):

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.support.cluster import UNTIL_DONE
+from tests.support.user import UNTIL_DONE
 from tests.support.waiting import eventually, is_running
 
 REPORT = "import json, os, sys; print(json.dumps([sys.argv[1:], os.getcwd(), dict(os.environ), os.umask(0)]))"

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.cluster import UNTIL_DONE
+from tests.support.user import UNTIL_DONE
 from tests.support.waiting import eventually, is_running
 
 SIX_KINDS_OF_CHILD = """

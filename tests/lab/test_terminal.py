@@ -167,8 +167,9 @@ def test_what_a_closed_window_left_running_is_still_stopped_with_the_lease(clust
     session = f"=gpu-{lease}:"
     cluster.tmux("n1", "new-window", "-d", "-t", session)
     eventually(lambda: len(list(cluster.state_dir("n1").glob("runs/*/*.window"))) == 2)
-    cluster.tmux("n1", "send-keys", "-t", session, "nohup sleep 600 & echo $! > pid; exit", "Enter")
+    cluster.tmux("n1", "send-keys", "-t", session, "nohup sh -c 'echo $$ > pid; exec sleep 600' &", "Enter")
     pid = cluster.written("pid")
+    cluster.tmux("n1", "send-keys", "-t", session, "exit", "Enter")
     eventually(lambda: cluster.tmux("n1", "display", "-p", "-t", session, "#{session_windows}") == "1\n")
     assert is_running(pid)
     cluster.gpu("release", lease)

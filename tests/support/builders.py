@@ -27,8 +27,8 @@ def node(name, gpus, **changes):
     return replace(fresh, **changes)
 
 
-def queued(lease_id, gpus=1, kind=Kind.JOB, **request):
-    return Lease(lease_id, f"{lease_id:032x}", "ann", Request(kind, gpus, **request), submitted_at=0)
+def queued(lease_id, gpus=1, kind=Kind.JOB, account="ann", user=None, **request):
+    return Lease(lease_id, f"{lease_id:032x}", account, user or account, Request(kind, gpus, **request), submitted_at=0)
 
 
 def running(lease_id, on, *indexes, **request):

@@ -1,5 +1,4 @@
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -10,20 +9,16 @@ import pytest
 from gpucoord.demo import driver
 from gpucoord.demo.lab import Lab
 from gpucoord.nodes.payload import procs
-from tests.support.terminal import Terminal
-from tests.support.waiting import eventually, is_running
-
-# Runs until the test makes the file `done`, and says when it has begun.
-UNTIL_DONE = ["sh", "-c", "echo $$ > started.$GPU_LEASE_ID; until [ -e done ]; do sleep 0.05; done"]
+from tests.support.user import User
 
 
-class Cluster(Lab):
+class Cluster(Lab, User):
     """The lab, as seen by somebody who is logged in on its first node."""
 
     def __init__(self, python, nvml):
         super().__init__(python)
         self._nvml = nvml
-        self._children = []
+        self.children = []
 
     def login_env(self, name, home):
         return super().login_env(name, home) | {"LD_LIBRARY_PATH": self._nvml, "LANG": "C.UTF-8", "TERM": "screen"}
@@ -53,73 +48,6 @@ class Cluster(Lab):
         self.configure(**settings)
         self.restart_coordinator()
         return self
-
-    def restart_coordinator(self):
-        self.gpu("serve", "-d")
-        eventually(lambda: all(node["state"] != "connecting" for node in self.status()["nodes"]), self.status)
-
-    def kill_coordinator(self):
-        pid = self.status()["coordinator"]["pid"]
-        os.kill(pid, signal.SIGKILL)
-        eventually(lambda: not is_running(pid))
-
-    def spawn(self, *words, env=None, cwd=None, **streams):
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
-        process = subprocess.Popen(
-            words, env=self.env | (env or {}), cwd=cwd or self.project, start_new_session=True, **streams
-        )
-        self._children.append(process)
-        return process
-
-    def run(self, *words, code=0, input=None, **options):
-        process = self.spawn(*words, **options, **({} if input is None else {"stdin": subprocess.PIPE}))
-        out, err = process.communicate(input, timeout=90)
-        result = subprocess.CompletedProcess(words, process.returncode, os.fsdecode(out), os.fsdecode(err))
-        assert "Traceback" not in result.stderr, result.stderr
-        assert code is None or result.returncode == code, result
-        return result
-
-    def gpu(self, *words, **options):
-        return self.run("gpu", *words, **options)
-
-    def json(self, *words, **options):
-        return json.loads(self.gpu(*words, "--json", **options).stdout)
-
-    def status(self):
-        return self.json("status")
-
-    def node(self, name):
-        return next(node for node in self.status()["nodes"] if node["name"] == name)
-
-    def states(self, name):
-        return [gpu["state"] for gpu in self.node(name)["gpus"]]
-
-    def lease(self, lease_id):
-        return self.json("show", lease_id)
-
-    def detach(self, verb, *words, **options):
-        return self.gpu(verb, "-d", *words, **options).stdout.strip()
-
-    def hold(self, *flags):
-        """A job that runs until `finish`."""
-        return self.detach("run", *flags, "--", *UNTIL_DONE)
-
-    def finish(self):
-        (self.project / "done").touch()
-
-    def written(self, name):
-        """What a job wrote to a file in the project, once it has."""
-        path = self.project / name
-        return eventually(lambda: path.exists() and path.read_text().strip(), lambda: f"{name} being written")
-
-    def reaches(self, lease_id, state):
-        return eventually(lambda: (it := self.lease(lease_id))["state"] == state and it, lambda: self.lease(lease_id))
-
-    def node_reaches(self, name, state):
-        return eventually(lambda: (it := self.node(name))["state"] == state and it, lambda: self.node(name))
-
-    def gpus_reach(self, name, states):
-        eventually(lambda: self.states(name) == states, lambda: self.node(name))
 
     def work_by_hand(self, node, index, mib=5000, kind="C", name="python", **options):
         process = self.spawn("sleep", "600", **options)
@@ -162,13 +90,10 @@ class Cluster(Lab):
     def job_files(self):
         return [path for node in self.nodes for path in self.state_dir(node).glob("jobs/*")]
 
-    def terminal(self, env=None, **options):
-        return Terminal(self.root, self.env | (env or {}), self.project, **options)
-
     def close(self):
         logs = "".join(path.read_text() for path in self.root.glob("**/coordinator*.log"))
         super().close()
-        for process in self._children:
+        for process in self.children:
             with process:
                 process.kill()
         assert "Traceback" not in logs, logs

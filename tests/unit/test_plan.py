@@ -133,7 +133,7 @@ def test_grants_are_whole_clear_and_never_shared(snapshot):
     result = plan(snapshot, 0)
     taken = list(snapshot.holders())
     for lease in (change.lease for change in result.changes):
-        [where] = {snapshot.node(slot.node) for slot in lease.gpus}
+        [where] = map(snapshot.node, {slot.node for slot in lease.gpus})
         assert len(lease.gpus) == lease.request.gpus
         for slot in lease.gpus:
             assert could_use(lease.request, where, where.gpus[slot.index])

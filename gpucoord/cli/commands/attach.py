@@ -11,12 +11,10 @@ import argparse
 import os
 
 from gpucoord.cli import session
-from gpucoord.cli.choosing import lease_id, lease_to_look_at
-from gpucoord.cli.terminal import say
-from gpucoord.client.connection import connect
+from gpucoord.cli.choosing import lease_id
+from gpucoord.cli.finding import lease_with_session
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import BadRequest
-from gpucoord.model.request import Kind
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,13 +22,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with connect() as connection:
-        tracker = Tracker.find(connection, args.id or lease_to_look_at(connection, "gpu attach {}"), say)
-        if not Kind(tracker.lease["kind"]).has_session:
-            raise BadRequest(f"lease {tracker.id} started nothing, so it has no session: see `gpu show {tracker.id}`")
+    with lease_with_session(args.id, "attach", "session") as lease:
         if not (os.isatty(0) and os.isatty(1)):
-            raise BadRequest(f"attaching needs a terminal; `gpu logs {tracker.id} -f` does not")
-        if "TMUX" in os.environ and os.environ.get("GPU_LEASE_ID") == tracker.id:
-            raise BadRequest(f"this shell is in lease {tracker.id} already: name another")
-        tracker.wait_for_start()
-        return session.enter(tracker)
+            raise BadRequest(f"attaching needs a terminal; `gpu logs {lease.id} -f` does not")
+        if "TMUX" in os.environ and os.environ.get("GPU_LEASE_ID") == lease.id:
+            raise BadRequest(f"this shell is in lease {lease.id} already: name another")
+        if isinstance(lease, Tracker):
+            lease.wait_for_start()
+        return session.enter(lease)

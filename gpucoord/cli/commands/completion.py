@@ -7,9 +7,10 @@ Examples:
 """
 
 import argparse
+import re
 
 from gpucoord.cli import verbs
-from gpucoord.client.connection import Connection
+from gpucoord.client.connection import reach
 from gpucoord.model.errors import GpuError
 
 # Each asks `gpu completion SHELL --after WORDS`, and falls back on file names.
@@ -57,7 +58,8 @@ def _candidates(typed: list[str]) -> list[str]:
 def _live(kind: str, key: str) -> list[str]:
     """Pressing Tab never starts a coordinator."""
     try:
-        with Connection() as connection:
-            return [item[key] for item in connection.call("status", 2)[kind]]
+        with reach() as connection:
+            words = [str(item[key]) for item in connection.call("status", 2)[kind]]
+        return [word for word in words if re.fullmatch(r"[\w.-]+", word)]  # bash expands what it is given
     except GpuError:
         return []

@@ -1,5 +1,7 @@
 """Find what is wrong, and say how to fix it. Exits with 1 if anything is.
 
+In a terminal it also logs in to each machine, and keeps those logins open.
+
 Examples:
   gpu doctor
   gpu doctor --config new.toml --json
@@ -13,7 +15,8 @@ from typing import Any
 from gpucoord.cli import checkup
 from gpucoord.cli.checkup import Finding
 from gpucoord.cli.terminal import paint, print_json, wrap
-from gpucoord.client.connection import Connection, NobodyListens
+from gpucoord.client import membership
+from gpucoord.client.connection import NobodyListens, reach
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load
 from gpucoord.model.errors import BadRequest, GpuError
@@ -56,13 +59,14 @@ def _examine() -> list[Finding]:
     except BadRequest as error:
         findings = [Finding("problem", "config", str(error), "edit that file; the edit applies at once")]
     try:
-        with Connection() as connection:
+        with reach(may_prompt=True) as connection:
             told = findings[0].text  # the coordinator complains of a broken config too
             findings += [finding for finding in checkup.check_running(connection) if not finding.text.endswith(told)]
-    except NobodyListens:
-        findings += checkup.check_without_coordinator(settings) if settings else []
     except GpuError as error:
-        findings.append(Finding("problem", "coordinator", str(error), "see to that process, then `gpu serve -d`"))
+        if isinstance(error, NobodyListens) and not membership.load():
+            findings += checkup.check_without_coordinator(settings) if settings else []
+        else:
+            findings.append(Finding("problem", "coordinator", str(error)))
     return findings
 
 

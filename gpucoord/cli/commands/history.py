@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
             rows.append(
                 [
                     lease["id"],
-                    lease["user"],
+                    describe.owner(lease),
                     describe.local_time(lease["ended_at"], "%b %d %H:%M"),
                     (state, describe.STATE_STYLES.get(lease["state"], "")),
                     "-" if held is None else format_duration(held),

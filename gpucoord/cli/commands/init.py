@@ -1,31 +1,53 @@
 """Check machines, write the config, and start the coordinator here.
 
-HOST is whatever ssh takes, and must log in without a password. NAME=HOST picks
-another name, and `local` is this machine. A node needs sshd, tmux, Python 3.8+
-and the NVIDIA driver; nothing is installed on it. Safe to run again.
+HOST is whatever ssh takes. NAME=HOST picks another name, and `local` is this
+machine. A node needs sshd, tmux, Python 3.8+ and the NVIDIA driver.
+
+It offers a key for the coordinator where logins need a password or an agent,
+and to start it at boot. Then it prints the lines that teammates run. Safe to
+run again.
 
 Examples:
   gpu init node01 node02
-  gpu init local big=me@gpu7.example.org
+  gpu init -y local big=me@gpu7.example.org
 """
 
 import argparse
 
+from gpucoord.cli import welcome
 from gpucoord.cli.onboarding import config_in_force, enrol, read_host, running_coordinator
-from gpucoord.cli.terminal import say
+from gpucoord.cli.terminal import offer, say, say_verbatim
+from gpucoord.client import boot
 from gpucoord.client.startup import start_coordinator
 from gpucoord.config.read import load, this_machine
+from gpucoord.model.errors import GpuError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("hosts", metavar="HOST", nargs="*", help="default: those in the config, or this machine")
+    parser.add_argument("-y", "--yes", action="store_true", help="take what it offers: the key, and start at boot")
 
 
 def run(args: argparse.Namespace) -> None:
     specs = list(map(read_host, args.hosts))
     connection = running_coordinator()
-    enrol(specs or load(config_in_force(connection)).nodes or [this_machine()], connection)
+    enrol(specs or load(config_in_force(connection)).nodes or [this_machine()], connection, args.yes)
     with connection or start_coordinator() as connection:
         about = connection.call("status")["coordinator"]
     say(f"the coordinator is running as {about['address']} (pid {about['pid']})")
+    _offer_start_at_boot(args.yes)
+    say("each teammate runs these two lines, here or on their own machine; they need Python 3.11+ and no root:")
+    say_verbatim(welcome.lines_for_teammates(about["address"]))
+    if caveat := welcome.caveat():
+        say(caveat)
     say("next: `gpu status`, `gpu run -- python train.py`, or `gpu reserve` for a shell")
+
+
+def _offer_start_at_boot(yes: bool) -> None:
+    try:
+        if not boot.is_possible() or boot.installed_with():
+            return
+        if offer("Start it whenever this machine boots?", yes, "`gpu serve --install` makes it start at boot"):
+            say(f"it starts at boot, through {boot.install()}")
+    except GpuError as error:
+        say(f"it will not start at boot: {error}")

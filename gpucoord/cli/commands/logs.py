@@ -8,14 +8,14 @@ Examples:
 """
 
 import argparse
+import contextlib
 
-from gpucoord.cli.choosing import lease_id, lease_to_look_at
+from gpucoord.cli.choosing import lease_id
+from gpucoord.cli.finding import lease_with_session
 from gpucoord.cli.terminal import say
-from gpucoord.client.connection import connect
+from gpucoord.client.login import NodeLost
 from gpucoord.client.output import copy_output
 from gpucoord.client.tracker import Tracker
-from gpucoord.model.errors import BadRequest
-from gpucoord.model.request import Kind
 from gpucoord.nodes.payload import wire
 
 
@@ -27,19 +27,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with connect() as connection:
-        tracker = Tracker.find(connection, args.id or lease_to_look_at(connection, "gpu logs {}"), say)
-        if not Kind(tracker.lease["kind"]).has_session:
-            raise BadRequest(f"lease {tracker.id} started nothing, so it has no log: see `gpu show {tracker.id}`")
-        if tracker.state == "queued" and not args.follow:
-            say(f"lease {tracker.id} has not started; `gpu logs {tracker.id} -f` waits for it")
-            return
-        tracker.wait_for_start()
+    with lease_with_session(args.id, "logs", "log") as lease:
+        if isinstance(lease, Tracker):
+            if lease.state == "queued" and not args.follow:
+                say(f"lease {lease.id} has not started; `gpu logs {lease.id} -f` waits for it")
+                return
+            lease.wait_for_start()
+        node = lease.node()
+        with contextlib.suppress(NodeLost):  # -f waits for it, and says so
+            node.log_in()
         to_stdout = dict.fromkeys((wire.TERMINAL, wire.STDOUT, wire.STDERR), 1)
-        record = copy_output(tracker, to_stdout, args.follow, say)
+        record = copy_output(lease, to_stdout, args.follow, say)
         if record.get("lost_bytes"):
             say(f"{record['lost_bytes']} bytes are missing from this log, because the node could not write them")
-        if tracker.lease["kind"] == Kind.SHELL:
-            for number, window in enumerate(tracker.node().ask("other_windows", **tracker.files)["names"], 2):
-                say(f"lease {tracker.id}, window {number}:")
-                copy_output(tracker, to_stdout, False, say, window=window)
+        if lease.is_shell:
+            for number, window in enumerate(node.ask("other_windows", **lease.files)["names"], 2):
+                say(f"lease {lease.id}, window {number}:")
+                copy_output(lease, to_stdout, False, say, window=window)

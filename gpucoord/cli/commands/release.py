@@ -3,6 +3,7 @@
 With no id: the lease that this shell is in, or your only one. Whatever the
 lease started gets TERM, and KILL after `kill_after` (60s). A lease from
 --export, --adopt or Python started nothing, so nothing is signalled.
+Only its owner or an admin may release a lease.
 
 Examples:
   gpu release
@@ -19,7 +20,7 @@ from typing import Any
 from gpucoord.cli import describe
 from gpucoord.cli.choosing import implied_lease, lease_id, my_leases
 from gpucoord.cli.terminal import confirm, is_interactive, say
-from gpucoord.client.connection import Connection, connect
+from gpucoord.client.connection import connect
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.text import commas
@@ -29,7 +30,7 @@ PATIENCE_S = 10
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", metavar="ID", nargs="*", type=lease_id, help="the leases to end")
-    parser.add_argument("--all", action="store_true", help="all of mine")
+    parser.add_argument("--all", action="store_true", help="all of mine: on a shared account, those of $GPU_USER")
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask before stopping live work")
     parser.add_argument(
         "--force",
@@ -46,11 +47,12 @@ def run(args: argparse.Namespace) -> None:
             ids = [lease["id"] for lease in my_leases(connection)]
         else:
             ids = list(dict.fromkeys(args.ids)) or [implied_lease(connection, "gpu release {}")]
-        leases = [connection.call("track", lease=each)["lease"] for each in ids]  # a wrong id releases none
+        trackers = [Tracker.find(connection, each, say, to_manage=True) for each in ids]  # a wrong id releases none
+        leases = [tracker.lease for tracker in trackers]
         if not leases:
             say("you have no lease")
         if is_interactive() and not args.yes:
-            _ask_before_stopping(connection, leases)
+            _ask_before_stopping(trackers)
         inside = os.environ.get("GPU_LEASE_ID")
         if inside in ids:  # we are about to be stopped with it
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -62,20 +64,24 @@ def run(args: argparse.Namespace) -> None:
             _report(tracker, before, is_ours=inside in ids)
 
 
-def _ask_before_stopping(connection: Connection, leases: list[dict[str, Any]]) -> None:
+def _ask_before_stopping(trackers: list[Tracker]) -> None:
     at_stake = [
-        f"{what} (lease {lease['id']}, {describe.rough(describe.held_s(lease) or 0)})"
-        for lease in leases
-        if lease["state"] == "running" and (what := _live_work(connection, lease))
+        f"{what} (lease {tracker.id}, {describe.rough(describe.held_s(tracker.lease) or 0)})"
+        for tracker in trackers
+        if not tracker.ended and (what := _at_stake(tracker))
     ]
     if at_stake and not confirm(f"Stop {commas(at_stake)}?"):
         raise GpuError("nothing was released")
 
 
-def _live_work(connection: Connection, lease: dict[str, Any]) -> str | None:
-    if lease["kind"] != "shell":
+def _at_stake(tracker: Tracker) -> str | None:
+    lease = tracker.lease
+    if not tracker.is_mine:
+        return f"{describe.owner(lease)}'s {lease['name'] or lease['kind']}"
+    if tracker.state != "running":
+        return None
+    if not tracker.is_shell:
         return str(lease["name"]) if lease["kind"] == "job" else None
-    tracker = Tracker.find(connection, lease["id"], say)
     if not tracker.node_trouble:
         with contextlib.suppress(GpuError):
             return commas(dict.fromkeys(tracker.node().ask("programs", asker=os.getpid(), **tracker.files)["names"]))

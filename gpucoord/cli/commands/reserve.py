@@ -20,14 +20,13 @@ from gpucoord.cli import flags, requesting, session
 from gpucoord.cli.caller import calling_shell
 from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.terminal import say
-from gpucoord.client.connection import Connection, connect
+from gpucoord.client.connection import Connection, connect, reach
 from gpucoord.client.job import Job
-from gpucoord.client.reservation import variables_of
+from gpucoord.client.reservation import holder_of, variables_of
 from gpucoord.client.submission import Submission
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.text import commas
-from gpucoord.nodes.payload import procs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if args.adopt:
         request = flags.read_request(args, Kind.ADOPTED, wait_s=0)
     elif args.export:
-        request = flags.read_request(args, Kind.PROCESS, attended=True, holder=procs.identify(calling_shell()))
+        request = flags.read_request(args, Kind.PROCESS, attended=True, holder=holder_of(calling_shell))
     else:
         request = flags.read_request(args, Kind.SHELL, attended=not args.detach)
         job = Job(None, args.chdir, flags.read_environment(args))
@@ -95,6 +94,6 @@ def _adoptable(connection: Connection, request: Request) -> list[Request]:
 
 
 def _adopt(request: Request, args: argparse.Namespace) -> int:
-    with Connection() as connection:
+    with reach() as connection:
         submission = Submission(connection, request)
         return (requesting.report_dry_run if args.dry_run else requesting.submit_and_leave)(submission, args.json)

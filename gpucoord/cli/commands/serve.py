@@ -1,19 +1,22 @@
-"""Run the coordinator, or stop it.
+"""Run the coordinator, stop it, or have it start at boot.
 
 Running work does not need it. While it is down nothing new starts, and when it
-returns it catches up with what happened.
+returns it catches up with what happened. --install needs no root: it uses a
+systemd user unit, or else cron.
 
 Examples:
   gpu serve -d
   gpu serve --stop
+  gpu serve --install
 """
 
 import argparse
 import time
 
 from gpucoord.cli.terminal import say
-from gpucoord.client.connection import Connection, NobodyListens
-from gpucoord.client.startup import start_coordinator
+from gpucoord.client import boot
+from gpucoord.client.connection import NobodyListens, own_coordinator
+from gpucoord.client.startup import refuse_second_ledger, start_coordinator
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load
 from gpucoord.model.errors import GpuError
@@ -26,7 +29,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     how = parser.add_mutually_exclusive_group()
     how.add_argument("-d", "--detach", action="store_true", help="in the background")
     how.add_argument("--stop", action="store_true", help="stop the one that is running")
-    parser.add_argument("--take-over", action="store_true", help="use a ledger that belonged to another host")
+    how.add_argument("--install", action="store_true", help="start it now, and whenever this machine boots")
+    how.add_argument("--uninstall", action="store_true", help="no longer start it at boot")
+    parser.add_argument(
+        "--take-over", action="store_true", help="use another host's ledger, or a machine whose coordinator is gone"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -34,26 +41,37 @@ def run(args: argparse.Namespace) -> None:
         _stop()
     elif args.detach:
         _start(args.take_over)
+    elif args.install:
+        _start(args.take_over, must_be_here=True)
+        say(f"it starts at boot, through {boot.install()}")
+    elif args.uninstall:
+        say("it no longer starts at boot" if boot.uninstall() else "it was not set to start at boot")
     else:
+        if not args.take_over:
+            refuse_second_ledger()
         from gpucoord.coordinator.daemon import serve  # loads asyncssh and sqlite-utils
 
         serve(args.take_over)
 
 
-def _start(take_over: bool) -> None:
+def _start(take_over: bool, must_be_here: bool = False) -> None:
     try:
-        connection, news = Connection(), "was already running"
+        connection, news = own_coordinator(), "was already running"
     except NobodyListens:
         load(config_path())
+        if not take_over:
+            refuse_second_ledger()
         connection, news = start_coordinator(take_over), "is running"
     with connection:
+        if must_be_here:
+            connection.require_same_machine()
         about = connection.call("status")["coordinator"]
     say(f"the coordinator {news} as {about['address']} (pid {about['pid']})")
 
 
 def _stop() -> None:
     try:
-        connection = Connection()
+        connection = own_coordinator()
     except NobodyListens:
         say("no coordinator is running here")
         return

@@ -16,6 +16,7 @@ from gpucoord.client.tracker import Tracker
 from gpucoord.model.units import format_duration
 
 LABEL = 11
+MOST_EVENTS = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _facts(tracker: Tracker) -> Iterator[tuple[str, str | None]]:
     lease = tracker.lease
-    yield "Lease", f"{lease['id']} ({lease['kind']}), {lease['user']}'s"
+    yield "Lease", f"{lease['id']} ({lease['kind']}), {describe.owner(lease)}'s"
     yield "Name", lease["name"]
     yield "Note", lease["note"]
     if tracker.state == "queued":
@@ -56,3 +57,7 @@ def _facts(tracker: Tracker) -> Iterator[tuple[str, str | None]]:
     elif lease["expires_at"]:
         yield "Ends", f"{describe.local_time(lease['expires_at'])} ({describe.time_left(lease)})"
     yield "Held", lease["started_at"] and format_duration(describe.held_s(lease) or 0)
+    current = [each["detail"] for each in lease.get("incidents", ())]
+    yield from (("Warning", detail) for detail in current)
+    for event in [event for event in tracker.events if event["detail"] not in current][-MOST_EVENTS:]:
+        yield "Earlier", f"{describe.local_time(event['at'])}: {event['detail']}"

@@ -1,7 +1,8 @@
 """Show every GPU, who holds it and for how long, and the queue if there is one.
 
 A GPU is `free` only when a fresh reading shows nothing on it. Work that was
-started by hand shows as `unleased`, and is never granted over.
+started by hand shows as `unleased`, and is never granted over. With the
+coordinator down, it shows this machine's readings and exits with 69.
 
 Examples:
   gpu
@@ -13,6 +14,7 @@ import argparse
 from gpucoord.cli import board
 from gpucoord.cli.terminal import print_json, say
 from gpucoord.client.connection import connect
+from gpucoord.model.errors import Unreachable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +22,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with connect() as connection:
-        status = connection.call("status")
+    try:
+        with connect() as connection:
+            status = connection.call("status")
+    except Unreachable:
+        from gpucoord.cli import alone  # loads the probe
+
+        alone.show_this_machine(args.json)
+        raise
     if args.json:
         print_json(status)
     else:

@@ -1,6 +1,7 @@
 """Holds a node's well-known socket for the coordinator, so that no second one manages the node.
 
-The coordinator's own account is passed through to it, which makes `gpu` work in a lease on any node.
+Callers are passed up to the coordinator, each under the account that the kernel names. So `gpu` works on any node,
+also in a lease, which has no ssh agent.
 """
 
 from __future__ import annotations
@@ -8,15 +9,43 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import os
+import queue
 import socket
-import struct
 import threading
+import time
 from typing import Any
 
 from . import host, wire
 
-PATIENCE_S = 2
+PATIENCE_S = 10
+MOST_CALLS = 256  # at once, for each account
+MOST_UNREAD = 4  # answers; a client reads each before it asks again
+
+
+class _Client:
+    """It has threads of its own, so that one which is slow or silent holds up neither the probe nor the others."""
+
+    def __init__(self, number: int, line: socket.socket) -> None:
+        self.number, self.line, self.uid = number, line, host.peer_uid(line)
+        self.answers: queue.Queue[bytes | None] = queue.Queue()
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self.line.shutdown(socket.SHUT_RDWR)
+
+    def pass_requests_up(self) -> None:
+        wire.send(client=self.number, data="", login=host.user_name(self.uid))
+        with contextlib.suppress(OSError):
+            for chunk in iter(lambda: self.line.recv(65536), b""):
+                wire.send(client=self.number, data=chunk.decode("latin-1"))
+        wire.send(client=self.number, data=None)
+        self.answers.put(None)
+
+    def pass_answers_down(self) -> None:
+        with contextlib.suppress(OSError):
+            for answer in iter(self.answers.get, None):
+                self.line.sendall(answer)
+        self.hang_up()
 
 
 class Doorway:
@@ -24,7 +53,7 @@ class Doorway:
         self._name = name
         self._greeting = greeting
         self._settled = False
-        self._clients: dict[int, socket.socket] = {}
+        self._clients: dict[int, _Client] = {}
 
     def claim(self) -> str | None:
         """Take the name if it is free. Returns the address of another coordinator that has it."""
@@ -45,6 +74,7 @@ class Doorway:
             listener.close()
             return None
         listener.listen(64)
+        host.allow_many_connections()
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
         self._settled = True
         return None
@@ -52,18 +82,14 @@ class Doorway:
     def deliver(self, number: int, data: str | None) -> None:
         """Pass on the coordinator's bytes, or with None its hanging up."""
         client = self._clients.get(number)
-        if client is None:
-            return
-        with contextlib.suppress(OSError):
-            if data is not None:
-                client.sendall(data.encode("latin-1"))
-                return
-        with contextlib.suppress(OSError):
-            client.shutdown(socket.SHUT_RDWR)
+        if client and client.answers.qsize() > MOST_UNREAD:
+            client.hang_up()
+        elif client:
+            client.answers.put(None if data is None else data.encode("latin-1"))
 
     def _ask_holder(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError, TypeError), socket.socket(socket.AF_UNIX) as holder:
-            holder.settimeout(5 * PATIENCE_S)
+            holder.settimeout(PATIENCE_S)
             holder.connect(self._name)
             with holder.makefile("rb") as lines:
                 return dict(json.loads(lines.readline(4096)))
@@ -71,19 +97,25 @@ class Doorway:
 
     def _accept(self, listener: socket.socket) -> None:
         for number in itertools.count():
-            threading.Thread(target=self._serve, args=(number, listener.accept()[0]), daemon=True).start()
-
-    def _serve(self, number: int, client: socket.socket) -> None:
-        with contextlib.suppress(OSError), client:
-            # A client that stops reading must not hold up the probe.
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", PATIENCE_S, 0))
-            client.sendall(json.dumps(dict(self._greeting, relayed=True)).encode() + b"\n")
-            if host.peer_uid(client) != os.getuid():
-                return
-            self._clients[number] = client
             try:
-                for chunk in iter(lambda: client.recv(65536), b""):
-                    wire.send(client=number, data=chunk.decode("latin-1"))
-            finally:
-                del self._clients[number]
-                wire.send(client=number, data=None)
+                client = _Client(number, listener.accept()[0])
+            except OSError:  # out of descriptors, for now
+                time.sleep(0.1)
+                continue
+            if sum(other.uid == client.uid for other in list(self._clients.values())) < MOST_CALLS:
+                self._clients[number] = client
+                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+            else:
+                refusal = {"error": f"your account has {MOST_CALLS} connections open here: end some", "code": 69}
+                with contextlib.suppress(OSError), client.line:
+                    client.line.send(json.dumps(refusal).encode() + b"\n")
+
+    def _serve(self, client: _Client) -> None:
+        client.answers.put(json.dumps(dict(self._greeting, relayed=True)).encode() + b"\n")
+        answering = threading.Thread(target=client.pass_answers_down, daemon=True)
+        answering.start()
+        client.pass_requests_up()
+        client.hang_up()
+        answering.join()
+        del self._clients[client.number]
+        client.line.close()

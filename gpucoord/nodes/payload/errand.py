@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
 import select
@@ -22,7 +23,7 @@ OF_THE_TERMINAL = ("TMUX", "TMUX_PANE", "OLDPWD", "SHLVL", "_", "SSH_TTY")
 OF_THE_MACHINE = (
     *("HOME", "USER", "LOGNAME", "HOSTNAME", "DISPLAY", "XAUTHORITY", "TMUX_TMPDIR", "KRB5CCNAME"),
     *("XDG_RUNTIME_DIR", "XDG_STATE_HOME", "XDG_SESSION_ID", "DBUS_SESSION_BUS_ADDRESS", "GPUCOORD_CLUSTER"),
-    *("SSH_AUTH_SOCK", "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION"),
+    *("SSH_AUTH_SOCK", "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION", "GPUCOORD_NOTICES"),
 )
 
 
@@ -40,7 +41,7 @@ def stage(token: str, node: str, job: dict[str, Any], proof: Any, otherwise: str
     if not shared and otherwise == "login":
         directory = os.path.join(os.path.expanduser("~"), os.path.expanduser(job["chdir"] or ""))
         directory, env = os.path.normpath(directory), _login_environment()
-        env.update((name, value) for name, value in job["env"].items() if name == "TERM")
+        env.update((name, value) for name, value in job["env"].items() if name in ("TERM", "GPU_USER"))
     elif proof is not None:
         env = {name: value for name, value in env.items() if name not in OF_THE_MACHINE}
         env.update((name, os.environ[name]) for name in OF_THE_MACHINE if name in os.environ)
@@ -117,6 +118,22 @@ def interrupt(token: str, node: str, attempt: int, signal: int) -> dict[str, Any
     return {}
 
 
+def find(node: str, lease: int | None) -> dict[str, Any]:
+    """With no coordinator to ask: the runs of this lease, or with None of any, that have left a log."""
+    runs = []
+    for path in glob.glob(os.path.join(glob.escape(host.state_dir()), "runs", "*", f"{MAIN}.log")):
+        run = Run(os.path.dirname(path))
+        record = run.read("lease.json")
+        if record and lease in (None, record["id"]):
+            token, _, rest = os.path.basename(run.directory).partition(".")
+            its_node, _, attempt = rest.rpartition(".")
+            is_here = record.get("host") in (None, socket.gethostname())
+            found = {"id": record["id"], "shell": record["shell"], "user": record.get("user"), "is_here": is_here}
+            found.update(token=token, node=its_node, attempt=int(attempt), at=os.path.getmtime(run.path("lease.json")))
+            runs.append(dict(found, is_live=is_here and not run.is_over and bool(run.live_windows())))
+    return {"runs": runs}
+
+
 def locate(token: str, node: str, attempt: int) -> dict[str, Any]:
     """The session by its id, since people rename theirs."""
     run, tmux = Run.of(token, node, attempt), shutil.which("tmux") or "tmux"
@@ -181,14 +198,5 @@ def _forward_input(line: socket.socket | None) -> None:
 
 
 def main(verb: str, args: dict[str, Any], state_home: str | None) -> None:
-    if state_home:
-        os.environ["XDG_STATE_HOME"] = state_home
-    verbs: dict[str, Any] = {
-        call.__name__: call for call in (stage, discard, interrupt, locate, programs, other_windows, output)
-    }
-    try:
-        answer = verbs[verb](**args)
-    except OSError as error:
-        answer = {"failed": f"{error.strerror}: {error.filename}" if error.filename else str(error)}
-    if answer is not None:
-        wire.send(**answer)
+    verbs = (stage, discard, interrupt, find, locate, programs, other_windows, output)
+    wire.run_errand(verbs, verb, args, state_home)

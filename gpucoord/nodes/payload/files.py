@@ -1,6 +1,7 @@
 """A lease's files on a node. The gate, the supervisors and the client share nothing else.
 
 jobs/TOKEN.NODE.json          the command, directory and environment; from the client; goes with the lease
+runs/TOKEN.started            from the first supervisor: a job file is good for one start
 runs/TOKEN.NODE.ATTEMPT/
     lease.json                from the gate: what was granted
     orders.json               from the gate: the strict limit, kill_after, the latest notice
@@ -30,6 +31,11 @@ def job_path(token: str, node: str) -> str:
     return os.path.join(host.state_dir(), "jobs", f"{_key(token, node)}.json")
 
 
+def started_path(token: str) -> str:
+    """One for all nodes, so that where homes are shared a job starts on only one of them."""
+    return os.path.join(host.state_dir(), "runs", _key(token, "started"))
+
+
 def _key(token: str, node: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{32}", token) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", node):
         raise ValueError("malformed token or node name")
@@ -50,11 +56,12 @@ def read_json(path: str) -> Any:
         return None
 
 
-def write(path: str, content: str, replace: bool = True) -> bool:
-    """Make a private file appear whole. Without `replace` only one writer wins, and the others get False."""
+def write(path: str, content: str, replace: bool = True, mode: int = 0o600) -> bool:
+    """Make a file appear whole. Without `replace` only one writer wins, and the others get False."""
     partial = f"{path}.{os.urandom(4).hex()}.partial"
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            os.fchmod(file.fileno(), mode)
             file.write(content.encode("utf-8", "surrogateescape"))
         (os.replace if replace else os.link)(partial, path)
     except FileExistsError:

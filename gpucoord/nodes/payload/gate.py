@@ -5,45 +5,50 @@ It takes no command, path or variable name from the coordinator, and checks ever
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import re
 import select
 import shutil
 import signal
+import socket
 import sys
 import time
 from typing import Any
 
-from . import files, host, tmux, wire
+from . import files, host, notice, tmux, wire
 from .files import Run
 from .watch import HolderWatch, SessionWatch, Watch
 
+PROTOCOL = 1  # raised whenever a coordinator could not use a gate of the last one
 START_DEADLINE_S = 30
+LONGEST_LINE = 65536
 
 
 class Gate:
-    def __init__(self, node: str, supervisor: str) -> None:
-        self._node = node
-        self._supervisor = supervisor
+    """`is_own` is for the coordinator's account, which may open a shell that no job file asks for."""
+
+    def __init__(self, node: str, supervisor: str, is_own: bool = False) -> None:
+        self.node, self._supervisor, self._is_own = node, supervisor, is_own
         self.watches: dict[tuple[str, int], Watch] = {}
 
-    def obey(self, verb: str, token: str, attempt: int, args: dict[str, Any]) -> None:
-        run = Run.of(token, self._node, attempt)
+    def obey(self, verb: str, token: str, attempt: int, args: dict[str, Any]) -> object:
+        if verb == "ensure_tmux":  # for `gpu join` to see whether it is the same server at the next login
+            return tmux.ensure_server()
+        run = Run.of(token, self.node, attempt)
         if verb == "start":
-            self.watches[token, attempt] = self._start(run, files.job_path(token, self._node), token, **args)
+            self.watches[token, attempt] = self._start(run, token, **args)
         elif verb == "watch":
             self.watches.setdefault(
                 (token, attempt), HolderWatch(args["holder"]) if args["holder"] else SessionWatch(run)
             )
         elif verb == "forget":
-            files.remove(files.job_path(token, self._node))
+            files.remove(files.job_path(token, self.node))
             self.watches = {key: watch for key, watch in self.watches.items() if key[0] != token or watch.lingers}
         elif verb not in ("stop", "lapse", "limit", "warn"):
             raise ValueError(f"unknown verb {verb!r}")
         elif not os.path.isdir(run.directory) or run.is_over:
-            return
+            pass
         elif verb == "stop":
             run.ask_to_stop("stopped", signal.SIGTERM)
         elif verb == "lapse":
@@ -52,23 +57,32 @@ class Gate:
             _amend_orders(run, **_limits(**args))
         else:
             _warn(run, **args)
+        return None
 
     def _start(
-        self, run: Run, job: str, token: str, lease: int, shell: bool, indexes: Any, uuids: Any, **limits: Any
+        self, run: Run, token: str, lease: int, shell: bool, indexes: Any, uuids: Any, **limits: Any
     ) -> SessionWatch:
         variables, orders = lease_variables(lease, indexes, uuids), _limits(**limits)
         if os.path.exists(run.directory):
             return SessionWatch(run)  # a repeated order, or one that came too late
+        path, started = files.job_path(token, self.node), files.started_path(token)
+        job = files.read_json(path)
+        if os.path.lexists(started):
+            raise ValueError("it has been started before")
+        if job is None and not (shell and self._is_own):
+            raise ValueError(f"its job file is not on {self.node}")
+        record = {"id": lease, "shell": not (job and job["command"]), "job": path, "started": started}
+        record.update(variables=variables, host=socket.gethostname(), user=job and job["env"].get("GPU_USER"))
         try:
             files.make_private_dir(run.directory)
             session = tmux.unused_session_name(f"gpu-{lease:d}", token[:6])
-            run.write("lease.json", {"id": lease, "shell": bool(shell), "job": job, "variables": variables})
+            run.write("lease.json", record)
             run.write("orders.json", orders)
             command = [sys.executable, "-I", "-S", "-X", "utf8", self._install_supervisor(), run.directory]
             tmux.open_session(session, [*command, files.MAIN], command)
         except (OSError, tmux.TmuxError) as error:
-            return SessionWatch(run, failure=f"could not start on {self._node}: {error}")
-        return SessionWatch(run, START_DEADLINE_S, f"tmux on {self._node} did not start it")
+            return SessionWatch(run, failure=f"could not start on {self.node}: {error}")
+        return SessionWatch(run, START_DEADLINE_S, f"tmux on {self.node} did not start it")
 
     def _install_supervisor(self) -> str:
         """Named by its content, so that an upgrade never changes the code of a running lease."""
@@ -110,18 +124,22 @@ def _warn(run: Run, text: str) -> None:
 
 
 def main(node: str, supervisor: str, cluster: str, coordinator: str | None) -> None:
+    """The coordinator's own gate, which is sent down the link."""
     if coordinator:
-        with contextlib.suppress(OSError):
-            path = host.managed_by_path(host.cluster_name(cluster))
-            files.make_private_dir(os.path.dirname(path))
-            files.write(path, coordinator)
-    gate, lines = Gate(node, supervisor), wire.Lines()
+        notice.post(host.cluster_name(cluster), coordinator)
+    serve(Gate(node, supervisor, is_own=True), cluster=host.cluster_name(cluster), hostname=socket.gethostname())
+
+
+def serve(gate: Gate, **more_facts: object) -> None:
+    lines = wire.Lines(LONGEST_LINE)
     wire.send(
+        protocol=PROTOCOL,
         seat=host.seat(),
         boot_id=host.boot_id(),
         account=host.user_name(os.getuid()),
         tmux=bool(shutil.which("tmux")),
         ends_at_logout=tmux.ends_at_logout(),
+        **more_facts,
     )
     while True:
         watches = gate.watches.values()
@@ -133,11 +151,11 @@ def main(node: str, supervisor: str, cluster: str, coordinator: str | None) -> N
                 return
             for order in lines.feed(chunk):
                 try:
-                    gate.obey(**order)
-                except (OSError, ValueError, TypeError, KeyError) as error:
-                    wire.send(failed=f"could not {order.get('verb')} a lease: {error}")
+                    answer = gate.obey(**order)
+                except (OSError, ValueError, TypeError, KeyError, tmux.TmuxError) as error:
+                    wire.send(failed=f"could not {order.get('verb')}: {error}")
                 else:
-                    wire.send(done=True)
+                    wire.send(done=True, answer=answer)
         for (token, attempt), watch in list(gate.watches.items()):
             if not watch.line or watch.line.fileno() in ready:
                 news = watch.check()

@@ -22,9 +22,13 @@ def socket_name(cluster: str) -> str:
     return "\0gpucoord/" + cluster
 
 
-def managed_by_path(cluster: str) -> str:
-    """Names this node's coordinator, so that `gpu` does not start a second one while that is away."""
-    return os.path.join(state_dir(), "managed-by", f"{socket.gethostname()}.{cluster}".replace("/", "_"))
+def team_dir() -> str:
+    """What `gpu join` leaves. $XDG_STATE_HOME does not move it, because not every kind of login sets that."""
+    return os.path.expanduser("~/.local/state/gpucoord")
+
+
+def team_path() -> str:
+    return os.path.join(team_dir(), "team.json")
 
 
 def user_name(uid: int) -> str:
@@ -43,6 +47,14 @@ def peer_uid(connection: socket.socket) -> int:
     return int(struct.unpack("iII", credentials)[1])
 
 
+def allow_many_connections() -> None:
+    """The usual 1,024 descriptors would let a few busy accounts shut out the rest."""
+    import resource  # clients have no use for it
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16384)), hard))
+
+
 def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
@@ -50,5 +62,9 @@ def boot_id() -> str:
 
 def seat() -> dict[str, str]:
     """Where this process is. With the same `machine`, pids agree; with the same `files`, paths do too."""
-    machine = " ".join([socket.gethostname(), boot_id(), os.readlink("/proc/self/ns/pid")])
-    return {"machine": machine, "files": f"{machine} {os.readlink('/proc/self/ns/mnt')}", "state_dir": state_dir()}
+    try:
+        machine = " ".join([socket.gethostname(), boot_id(), os.readlink("/proc/self/ns/pid")])
+        files = f"{machine} {os.readlink('/proc/self/ns/mnt')}"
+    except OSError:  # a Mac, which is never a node
+        machine = files = socket.gethostname()
+    return {"machine": machine, "files": files, "state_dir": state_dir()}

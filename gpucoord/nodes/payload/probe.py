@@ -40,6 +40,7 @@ class Reader:
         for gpu in reading["gpus"]:
             for process in gpu.get("processes", ()):
                 process["user"] = procs.owner(process["pid"]) if process["pid"] else None
+                process.update(procs.origins(process["pid"]) if process["pid"] else {})
         return reading
 
     def _choose(self) -> dict[str, Any]:

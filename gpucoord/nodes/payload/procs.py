@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
+import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from .host import boot_id, user_name
 
 SUPERVISOR, COORDINATOR = "gpu-supervisor", "gpu-coordinator"
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
+DEEPEST = 64
 SHELLS = ("bash", "zsh", "fish", "sh", "dash", "ksh", "tcsh", "csh")
 
 
@@ -51,9 +55,33 @@ def is_alive(identity: str) -> bool:
     boot, pid, started = identity.split(":")
     try:
         stat = Stat(int(pid))
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return boot == boot_id() and _is_hidden(int(pid))
     return boot == boot_id() and stat.started == int(started) and not stat.dead
+
+
+def _is_hidden(pid: int) -> bool:
+    """Whether it is another account's, which `hidepid` keeps out of /proc."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
+def origins(pid: int) -> dict[str, Any]:
+    """What tells which lease started a process: its age, its ancestors, and the token of their supervisor."""
+    found: dict[str, Any] = {"lineage": []}
+    with contextlib.suppress(OSError):
+        stat = Stat(pid)
+        found["age_s"] = time.clock_gettime(time.CLOCK_BOOTTIME) - stat.started / os.sysconf("SC_CLK_TCK")
+        while stat.name != SUPERVISOR and len(found["lineage"]) < DEEPEST:
+            found["lineage"].append(stat.pid)
+            stat = Stat(stat.parent)  # past the first process, this raises
+        with open(f"/proc/{stat.pid}/cmdline", errors="replace") as file:
+            run = re.search(r"/runs/([0-9a-f]{32})\.", file.read())
+        found["token"] = run and run[1]
+    return found
 
 
 def owner(pid: int) -> str | None:

@@ -81,6 +81,8 @@ class Supervisor:
         """Run the command to its end, and say how that was."""
         if self._run.stop_request() and not self._run.is_over:
             return {"outcome": "stopped"}
+        if self._window == MAIN and not self._claim_start():
+            return {"outcome": "broken", "detail": "it has been started before"}
         self._child.start()
         self._reread_orders()
         while not self._is_finished():
@@ -88,6 +90,9 @@ class Supervisor:
                 self._reread_orders()
             self._react()
         self._console.drain()
+        if self._is_job:  # its secrets need not wait for the coordinator
+            with contextlib.suppress(OSError):
+                files.remove(self._lease["job"])
         status = self._child.status
         killer = os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None
         remarks = []
@@ -103,6 +108,13 @@ class Supervisor:
             "lost_bytes": self._log.lost_bytes,
             "input_read": self._console.input_given - self._child.unread_input(),
         }
+
+    def _claim_start(self) -> bool:
+        try:
+            os.symlink(f"by {os.path.basename(self._run.directory)}", self._lease["started"])  # atomic on NFS too
+        except FileExistsError:
+            return False
+        return True
 
     def _is_finished(self) -> bool:
         if self._child.all_gone:

@@ -32,13 +32,29 @@ class TmuxError(Exception):
 
 
 def unused_session_name(wanted: str, suffix: str) -> str:
-    """Starts the server if need be. Ids repeat after a restore, and an old session may still be open."""
+    """Ids repeat after a restore, and an old session may still be open."""
+    return f"{wanted}-{suffix}" if wanted in _session_names() else wanted
+
+
+def _session_names() -> list[str]:
+    """Starts the server if need be."""
     try:
-        names = _tmux(["list-sessions", "-F", "#{session_name}"]).splitlines()
+        return _tmux(["list-sessions", "-F", "#{session_name}"]).splitlines()
     except TmuxError:
         _start_server()
-        names = []
-    return f"{wanted}-{suffix}" if wanted in names else wanted
+        return []
+
+
+def ensure_server() -> str:
+    """Returns its pid."""
+    _session_names()
+    return _tmux(["display-message", "-p", "#{pid}"]).strip()
+
+
+def dismiss_server() -> None:
+    """It leaves with its last session, or now if it has none."""
+    with contextlib.suppress(TmuxError):
+        _tmux(["set", "-s", "exit-empty", "on"])
 
 
 def open_session(name: str, first_window: list[str], other_windows: list[str]) -> None:

@@ -7,7 +7,10 @@ import os
 import select
 import struct
 import threading
+from collections.abc import Iterable
 from typing import Any
+
+from . import host
 
 # Frames from a job.
 TERMINAL, STDOUT, STDERR, EXIT = b"t", b"o", b"e", b"x"
@@ -32,13 +35,28 @@ def send(**message: Any) -> None:
         write_all(1, json.dumps(message).encode() + b"\n")
 
 
+def run_errand(verbs: Iterable[Any], verb: str, args: dict[str, Any], state_home: str | None) -> None:
+    """Call the function of that name for a client, and send its answer, if it has not sent its own."""
+    if state_home and state_home != os.path.dirname(host.state_dir()):
+        os.environ["XDG_STATE_HOME"] = state_home
+    try:
+        answer = next(call for call in verbs if call.__name__ == verb)(**args)
+    except OSError as error:
+        answer = {"failed": f"{error.strerror}: {error.filename}" if error.filename else str(error)}
+    if answer is not None:
+        send(**answer)
+
+
 class Lines:
     """Turns chunks of bytes into the JSON messages that they complete."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest: int | None = None) -> None:
         self._rest = b""
+        self._longest = longest
 
     def feed(self, chunk: bytes) -> list[dict[str, Any]]:
+        if self._longest and len(self._rest) > self._longest:
+            raise ValueError("the line is too long")
         *lines, self._rest = (self._rest + chunk).split(b"\n")
         return [json.loads(line) for line in lines]
 

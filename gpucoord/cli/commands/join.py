@@ -1,0 +1,166 @@
+"""Set up your access to a team's nodes, so that your jobs run there as you.
+
+It says what it will change, and asks. Run it again, with no address, for a new
+node or after an upgrade. `gpu leave` undoes it all.
+
+ADDRESS is OWNER@HOST, as `gpu init` printed it: whose coordinator it is, and
+where. You log in to HOST as yourself, the way `ssh HOST` does. Nodes are reached
+through your ssh config if it names them, and otherwise through HOST.
+
+Examples:
+  gpu join ann@head
+  gpu join ann@head --ssh bob@head.example.org --ssh node02=robert@node02
+  gpu join -y
+"""
+
+import argparse
+import re
+import shlex
+import shutil
+from typing import Any
+
+from gpucoord.cli.terminal import confirm, is_interactive, paint, say, wrap
+from gpucoord.client import membership
+from gpucoord.client.connection import NobodyListens, own_coordinator
+from gpucoord.client.joining import HOME, Joining
+from gpucoord.client.login import LoginNeeded, NodeLost
+from gpucoord.config.read import NODE_NAME
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.text import commas
+
+TRIAL_S = 180
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("address", metavar="ADDRESS", nargs="?", help="default: the team you have joined")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    for flag, value, what in (("--ssh", "TARGET", "what follows `ssh`"), ("--python", "PATH", "a Python 3.8+")):
+        about = f"{what} for that node, or for HOST; may be repeated, and is remembered"
+        parser.add_argument(flag, metavar=f"[NODE=]{value}", action="append", default=[], help=about)
+
+
+def run(args: argparse.Namespace) -> None:
+    earlier = _joined(mending=args.address is not None)
+    address = args.address or _default_address(earlier)
+    if not re.fullmatch(f"({membership.ACCOUNT}@)?{membership.HOSTNAME}", address):
+        raise BadRequest(f"{address!r} is not an address: write OWNER@HOST, as `gpu init` printed it")
+    try:
+        joining = Joining(address, earlier, _by_node(args.ssh), _by_node(args.python))
+    except LoginNeeded as error:
+        raise LoginNeeded(f"{_in_this_terminal(error)}. For another login name, add --ssh LOGIN@HOST") from None
+    with joining.connection:
+        if joining.connection.is_own and joining.is_owner and not joining.connection.greeting.get("relayed"):
+            say("this account runs the coordinator, so it has nothing to join here")
+            return
+        _ask(joining, args.yes)
+        _set_up(joining)
+    if not shutil.which("gpu"):
+        say('`gpu` is not on your PATH: add `export PATH="$HOME/.local/bin:$PATH"` to your shell\'s start-up file')
+
+
+def _joined(mending: bool) -> dict[str, Any] | None:
+    try:
+        return membership.load()
+    except membership.DamagedMembership:
+        if not mending:
+            raise
+        return None
+
+
+def _default_address(earlier: dict[str, Any] | None) -> str:
+    if earlier:
+        return str(earlier["address"])
+    try:
+        with own_coordinator() as connection:  # another account's says which line to run
+            return str(connection.greeting["address"])
+    except NobodyListens:
+        raise BadRequest("say which team: `gpu join OWNER@HOST`. `gpu init` on its machine prints that line") from None
+
+
+def _by_node(options: list[str]) -> dict[str, str]:
+    values = {}
+    for option in options:
+        name, equals, value = option.partition("=")
+        name, value = (name, value) if equals and NODE_NAME.fullmatch(name) else (HOME, option)
+        try:
+            is_usable = value.isprintable() and bool(shlex.split(value))
+        except ValueError:
+            is_usable = False
+        if not is_usable:
+            raise BadRequest(f"{option!r} is empty or badly quoted: write it like node02=robert@node02")
+        values[name] = value
+    return values
+
+
+def _ask(joining: Joining, yes: bool) -> None:
+    team = joining.team
+    nodes = commas(
+        name if (where := node["address"]["hostname"]) == name else f"{name} ({where})"
+        for name, node in joining.nodes.items()
+    )
+    changes = ["note the team in ~/.local/state/gpucoord/team.json on this machine"]
+    if not joining.is_owner:
+        changes = [
+            "copy the gate, a Python script, to ~/.local/state/gpucoord/gate",
+            f"add one line to ~/.ssh/authorized_keys, which lets {membership.owner(team)}'s coordinator run that gate "
+            "and nothing else. The gate starts and stops only what you submit",
+            f"{changes[0]}, on {membership.home(team)} and on each node",
+        ]
+    say(f"joining {team['address']} as {team['account']}. This logs in to {nodes}, and will:")
+    for change in changes:
+        say(f"  - {change}")
+    if yes:
+        return
+    if not is_interactive():
+        raise BadRequest("nothing was changed: there is no terminal to ask on, so add -y")
+    if not confirm("`gpu leave` undoes it all. Go ahead?"):
+        raise GpuError("nothing was changed")
+
+
+def _set_up(joining: Joining) -> None:
+    obstacles, failures = {}, {}
+    for name in joining.nodes:
+        try:
+            obstacles[name] = joining.enrol(name)
+        except GpuError as error:
+            failures[name] = error
+    trials = joining.connection.call("prove", TRIAL_S) if obstacles else {}
+    unwritten = joining.spread() if obstacles else {}
+    width = max(map(len, joining.nodes)) + 2
+    for name, facts in joining.nodes.items():
+        if name in failures:
+            style, text = "red", f"not joined: {_advice(name, facts, failures[name])}"
+        else:
+            style, text = _verdict(joining.team["nodes"][name]["login"], trials[name], obstacles[name])
+        print(paint(name.ljust(width), style) + "\n".join(wrap(text, " " * width))[width:])
+    for name, failure in unwritten.items():
+        say(f"to use `gpu` on {name}, join there too: {failure}")
+    if not obstacles:
+        kind = LoginNeeded if all(isinstance(each, LoginNeeded) for each in failures.values()) else GpuError
+        raise kind("no node could be joined")
+    again = f"; for {commas(failures)}, run `gpu join` again later" if failures else ""
+    say(f"you have joined {joining.team['address']}{again}. Next: `gpu status`, `gpu run -- python train.py`")
+
+
+def _verdict(login: str, trial: dict[str, Any], obstacle: str | None) -> tuple[str, str]:
+    if trial["is_refused"]:
+        why = obstacle or "this site seems to forbid keys that users add, or wants a second factor with them"
+        return "yellow", f"only `gpu reserve --export` works here, as {login}: sshd refuses the key; {why}"
+    if trial["problem"]:
+        return "yellow", f"only `gpu reserve --export` works here, as {login}: {trial['problem']}"
+    if trial["ends_at_logout"]:
+        return "yellow", f"ready as {login}, but tmux and its jobs end at logout: run `loginctl enable-linger` there"
+    return "green", f"ready as {login}"
+
+
+def _advice(name: str, facts: dict[str, Any], error: GpuError) -> str:
+    if isinstance(error, NodeLost) and "python" in str(error).lower():
+        return f"{error}. Add --python {name}=PATH; the coordinator uses {facts['python']}"
+    if isinstance(error, NodeLost | LoginNeeded):
+        return f"{_in_this_terminal(error)}. To say how to get there, add --ssh {name}=LOGIN@HOST"
+    return str(error).removeprefix(f"{name}: ")
+
+
+def _in_this_terminal(error: GpuError) -> str:
+    """`gpu doctor` logs in only to what has been joined."""
+    return str(error).replace("`gpu doctor`", "this command")

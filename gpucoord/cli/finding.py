@@ -1,0 +1,31 @@
+"""Finding the lease that `gpu logs` or `gpu attach` is about, with the coordinator or without."""
+
+import contextlib
+from collections.abc import Iterator
+
+from gpucoord.cli.choosing import lease_to_look_at
+from gpucoord.cli.terminal import say
+from gpucoord.client.connection import connect
+from gpucoord.client.tracker import Tracker
+from gpucoord.client.trail import Trail, find_trail
+from gpucoord.model.errors import BadRequest, Unreachable
+from gpucoord.model.request import Kind
+
+
+@contextlib.contextmanager
+def lease_with_session(lease_id: str | None, verb: str, lacks: str) -> Iterator[Tracker | Trail]:
+    """`lacks` is what a lease that started nothing does not have."""
+    try:
+        connection = connect()
+    except Unreachable as error:
+        if not (trail := find_trail(lease_id)):
+            raise type(error)(f"{error}. No node within reach has that lease's {lacks} either") from None
+        say(f"the coordinator cannot be reached, so lease {trail.id} was looked up on its node")
+        yield trail
+        return
+    with connection:
+        chosen = lease_id or lease_to_look_at(connection, f"gpu {verb} {{}}")
+        with contextlib.closing(Tracker.find(connection, chosen, say, to_manage=True)) as tracker:
+            if not Kind(tracker.lease["kind"]).has_session:
+                raise BadRequest(f"lease {chosen} started nothing, so it has no {lacks}: see `gpu show {chosen}`")
+            yield tracker

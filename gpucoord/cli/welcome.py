@@ -1,0 +1,57 @@
+"""The lines that `gpu init` prints for teammates to paste."""
+
+import json
+import os
+import shlex
+import stat
+import sys
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from gpucoord.client.membership import join_line
+
+VENV = "~/.local/share/gpucoord"
+UNKNOWN_SOURCE = "PATH-OR-GIT-URL-OF-GPUCOORD"
+
+
+def lines_for_teammates(address: str) -> list[str]:
+    """A virtual environment of its own, which no conda environment hides, as one does `pip install --user`."""
+    python = os.path.realpath(sys.executable)
+    is_lasting = _can_anybody_read(Path(python)) and python.startswith(("/usr/", "/opt/"))
+    install = [
+        f"{shlex.quote(python) if is_lasting else 'python3'} -m venv {VENV}",
+        f"{VENV}/bin/pip install -qU {shlex.quote(source())}",
+        f"mkdir -p ~/.local/bin && ln -sf {VENV}/bin/gpu ~/.local/bin/",
+    ]
+    return [" && ".join(install), f"~/.local/bin/{join_line(address)}"]
+
+
+def source() -> str:
+    """Where this copy came from. Never the bare name, which on a package index may be somebody else's."""
+    try:
+        origin = json.loads(metadata.distribution("gpucoord").read_text("direct_url.json") or "{}")
+    except (metadata.PackageNotFoundError, ValueError):
+        origin = {}
+    if vcs := origin.get("vcs_info"):
+        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    url: str = origin.get("url", UNKNOWN_SOURCE)
+    return unquote(urlsplit(url).path) if url.startswith("file:") else url
+
+
+def caveat() -> str | None:
+    where = source()
+    if where == UNKNOWN_SOURCE:
+        return "in the first line, put where you installed gpucoord from"
+    if not where.startswith("/"):
+        return None
+    if not _can_anybody_read(Path(where)):
+        return f"others cannot read {where}: in the first line, put a copy or a git URL that they can"
+    return f"on a machine without {where}, put a copy or a git URL in its place"
+
+
+def _can_anybody_read(path: Path) -> bool:
+    try:
+        return bool(path.stat().st_mode & stat.S_IROTH) and all(up.stat().st_mode & stat.S_IXOTH for up in path.parents)
+    except OSError:
+        return False

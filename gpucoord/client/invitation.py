@@ -1,0 +1,73 @@
+"""The first step of joining: reaching the coordinator that an address names, and being invited."""
+
+import os
+import re
+import socket
+from typing import Any
+
+from gpucoord.client import membership, remote
+from gpucoord.client.connection import Connection, knock
+from gpucoord.config.read import NODE_NAME
+from gpucoord.model import protocol
+from gpucoord.model.errors import BadRequest, GpuError, NotYours, Unreachable
+from gpucoord.nodes.payload import host
+
+Json = dict[str, Any]
+
+
+def call_on(
+    owner: str, hostname: str, way: str, python: str, way_was_given: bool, known: Json | None
+) -> tuple[Connection, Json]:
+    if not way_was_given and (found := _call_here(owner, hostname, known)):
+        return found
+    line, listener = remote.dial(way, python, may_prompt=True)
+    if not listener:
+        line.close()
+        raise Unreachable(f"no coordinator is running on {hostname}: ask {owner or 'its owner'} to run `gpu serve -d`")
+    connection = Connection(line)
+    theirs = membership.join_line(connection.greeting.get("address"))
+    if connection.greeting.get("relayed"):
+        raise BadRequest(f"{hostname} is a node, and the coordinator is elsewhere: run `{theirs}`")
+    if listener != (owner or listener) or listener != membership.owner(connection.greeting):
+        raise NotYours(
+            f"the coordinator on {hostname} is {listener}'s, not {owner}'s. If you meant that one, run `{theirs}`; "
+            f"to log in there as {owner}, add --ssh {owner}@{hostname}"
+        )
+    return connection, _invitation(connection)
+
+
+def _call_here(owner: str, hostname: str, known: Json | None) -> tuple[Connection, Json] | None:
+    """On the coordinator's machine, or on a node that has been joined, there is no need for ssh."""
+    if not (found := knock()):
+        if hostname == socket.gethostname():
+            raise Unreachable(f"no coordinator is running here: ask {owner or 'its owner'} to run `gpu serve -d`")
+        return None
+    connection, listener = Connection(found[0], is_own=found[1] == host.user_name(os.getuid())), found[1]
+    if connection.greeting.get("relayed"):
+        is_ours = known is not None and known["id"] == connection.greeting.get("id")
+        is_it = known and is_ours and known["listeners"].get(socket.gethostname()) == listener
+    else:
+        is_it = hostname in (socket.gethostname(), "localhost") and listener == (owner or listener)
+    if is_it:
+        try:
+            return connection, _invitation(connection)
+        except NotYours:  # it has forgotten who we are on this node
+            pass
+    connection.close()
+    return None
+
+
+def _invitation(connection: Connection) -> Json:
+    """Its words end up on ssh's command line, so each must be a plain name."""
+    connection.check_versions(protocol.WITH_TEAMS)
+    offer: Json = connection.call("invite")
+    checks: list[object] = [membership.is_address(connection.greeting["address"])]
+    checks.append(re.fullmatch(membership.ACCOUNT, offer["account"]))
+    for name, node in offer["nodes"].items():
+        address = {"alias": name, "hostname": name, "port": 22} | node.get("address", {})
+        checks += [NODE_NAME.fullmatch(name), type(address["port"]) is int]
+        checks += [re.fullmatch(membership.HOSTNAME, address[key]) for key in ("alias", "hostname")]
+        node["address"] = address
+    if not all(checks):
+        raise GpuError("the coordinator gave a host or account name that ssh could take for an option: ask its owner")
+    return offer

@@ -1,0 +1,71 @@
+"""Reaching the coordinator's socket from another machine, through the user's own ssh."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from gpucoord.client import masters
+from gpucoord.client.line import Line
+from gpucoord.model.errors import Unreachable
+from gpucoord.nodes import bundle
+from gpucoord.nodes.payload import host
+from gpucoord.nodes.payload.loader import READY
+
+GREETING_S = 30  # longer than a master takes to notice that the laptop has slept
+
+
+def dial(target: str, python: str, may_prompt: bool) -> tuple[Line, str]:
+    """The line, and the account that listens at its end; "" if none does."""
+    script = bundle.script("dial", prefix=host.socket_name(""), cluster=host.cluster_name()).encode()
+    command = bundle.shell_line(bundle.python_command(python, "dial", script))
+    shortcut = masters.shortcut(target)
+    if shortcut and os.path.exists(shortcut):
+        with open(os.devnull, "wb") as nowhere:
+            if found := _try([*masters.command(shortcut), command], script, nowhere.fileno()):
+                return found
+    return _log_in_and_dial(target, command, script, may_prompt)
+
+
+def _log_in_and_dial(target: str, command: str, script: bytes, may_prompt: bool) -> tuple[Line, str]:
+    # These take longer to import than a warm link takes to answer.
+    import tempfile
+
+    from gpucoord.client.login import Login, NodeLost
+    from gpucoord.nodes.openssh import last_line
+
+    login = Login(target)
+    try:
+        login.open(may_prompt)
+    except NodeLost as error:
+        raise Unreachable(str(error)) from None
+    if (shortcut := masters.shortcut(target)) and (master := login.live_master()):
+        with contextlib.suppress(OSError):
+            os.symlink(master, partial := f"{shortcut}.{os.getpid()}")
+            os.replace(partial, shortcut)
+    with tempfile.TemporaryFile() as stderr:
+        if found := _try(login.command(command), script, stderr.fileno()):
+            return found
+        stderr.seek(0)
+        complaint = stderr.read().decode(errors="replace")
+    if "python" in complaint.lower():
+        raise Unreachable(
+            f"on {target}, {last_line(complaint)}. Name a Python 3.8+ there with `gpu join --python PATH`"
+        )
+    raise Unreachable(str(login.failure(complaint)))
+
+
+def _try(command: list[str], script: bytes, stderr: int) -> tuple[Line, str] | None:
+    line = Line.through(command, stderr)
+    try:
+        line.send(script)
+        while heard := line.receive(GREETING_S):
+            if heard == READY[1:] and (listener := line.receive(GREETING_S)):
+                return line, listener.decode(errors="replace").strip()
+    except TimeoutError:
+        line.close()
+        raise Unreachable(f"the coordinator's machine did not answer in {GREETING_S}s: check the network") from None
+    except OSError:
+        pass
+    line.close()
+    return None

@@ -1,0 +1,94 @@
+"""Finding a lease from the files that it left on its node, when there is no coordinator to ask."""
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from gpucoord.client import membership
+from gpucoord.client.access import NodeAccess
+from gpucoord.client.connection import gpu_user
+from gpucoord.client.login import Login, LoginNeeded, can_prompt
+from gpucoord.config.paths import config_path
+from gpucoord.config.read import load
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.settings import LOCAL
+from gpucoord.model.text import commas
+
+PATIENCE_S, PATIENCE_ONCE_FOUND_S = 20, 1
+
+
+class Trail:
+    ended = False  # only the coordinator could say
+
+    def __init__(self, node: NodeAccess, run: dict[str, Any]) -> None:
+        self._node, self.run = node, run
+        self.id = str(run["id"])
+        self.is_shell: bool = run["shell"]
+        self.files = {"token": run["token"], "attempt": run["attempt"]}
+
+    def node(self) -> NodeAccess:
+        return self._node.renamed(self.run["node"])  # where homes are shared, any node has the files
+
+    def catch_up(self) -> None:
+        """There is nobody to ask."""
+
+
+def find_trail(lease_id: str | None) -> Trail | None:
+    """With no id: the lease that we are in, the only one that is live, or the last."""
+    lease_id = lease_id or os.environ.get("GPU_LEASE_ID")
+    if lease_id and not (lease_id.isascii() and lease_id.isdigit()):
+        return None
+    trails = _search(int(lease_id) if lease_id else None)
+    if not lease_id:
+        trails = [trail for trail in trails if (trail.run["user"] or "").strip() == (gpu_user() or "")]
+        live = sorted({trail.run["id"] for trail in trails if trail.run["is_live"]})
+        if len(live) > 1:
+            raise BadRequest(f"you have {len(live)} leases: {commas(live)}. Say which")
+    # Ids repeat after a restore, so the newest counts.
+    return max(trails, key=lambda trail: [trail.run[key] for key in ("is_live", "at", "is_here")], default=None)
+
+
+def _search(lease: int | None) -> list[Trail]:
+    answers: queue.Queue[tuple[NodeAccess, list[Trail] | None]] = queue.Queue()
+
+    def ask(node: NodeAccess) -> list[Trail] | None:
+        """None if its login needs a person."""
+        try:
+            return [Trail(node, run) for run in node.ask("find", lease=lease)["runs"]]
+        except GpuError as error:
+            return None if isinstance(error, LoginNeeded) else []
+
+    def is_found() -> bool:
+        return lease is not None and any(trail.run["is_here"] for trail in trails)
+
+    places = list(_places())
+    for node in places:
+        threading.Thread(target=lambda node: answers.put((node, ask(node))), args=(node,), daemon=True).start()
+    trails: list[Trail] = []
+    locked, deadline = [], time.monotonic() + PATIENCE_S
+    with contextlib.suppress(queue.Empty):
+        for _ in places:
+            node, found = answers.get(timeout=max(0, deadline - time.monotonic()))
+            trails += found or []
+            locked += [node] * (found is None)
+            if is_found():
+                deadline = min(deadline, time.monotonic() + PATIENCE_ONCE_FOUND_S)
+    for node in locked if can_prompt() else ():
+        if not is_found():
+            with contextlib.suppress(GpuError):
+                trails += ask(node.log_in()) or []
+    return trails
+
+
+def _places() -> Iterator[NodeAccess]:
+    yield NodeAccess(LOCAL)
+    if team := membership.load():
+        yield from (NodeAccess.joined(team, name) for name in team["nodes"])
+    else:
+        specs = [spec for spec in load(config_path()).nodes if spec.ssh != LOCAL]
+        yield from (NodeAccess(spec.name, partial(Login, spec.ssh), spec.python) for spec in specs)

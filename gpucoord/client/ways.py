@@ -1,0 +1,41 @@
+"""Finding the user's own way to each of a team's nodes."""
+
+from __future__ import annotations
+
+import shlex
+import socket
+from typing import TYPE_CHECKING
+
+from gpucoord.client import membership
+from gpucoord.nodes.openssh import SshTarget
+
+if TYPE_CHECKING:
+    from gpucoord.client.membership import Team
+
+Way = tuple[str, str | None]  # what follows `ssh`, and the same for a host to jump through
+NOWHERE = "gpucoord.invalid"
+
+
+def ways_to(team: Team, name: str) -> list[Way]:
+    """Best first: the one that worked; the user's ssh config; the coordinator's address for it."""
+    node, home = team["nodes"][name], membership.way_home(team)
+    if node["ssh"]:
+        return [(node["ssh"], node["via"])]
+    if node["is_home"]:
+        return [(home, None)]
+    address, default = node["address"], _settings(NOWHERE)
+    for alias in dict.fromkeys((name, address["alias"], address["hostname"])):
+        if _settings(alias) != default:
+            return [(shlex.join([*(["-l", node["login"]] if node["login"] else []), alias]), None)]
+    words = ["-l", node["login"] or team["account"], "-p", str(address["port"]), address["hostname"]]
+    # A key that is named for the coordinator's machine probably opens its nodes too.
+    keys = set(SshTarget(home).identity_files()) - set(SshTarget(NOWHERE).identity_files())
+    target = shlex.join([*(word for key in sorted(keys) for word in ("-i", key)), *words])
+    is_inside = socket.gethostname() in team["listeners"]
+    return [(target, None), (target, home)] if is_inside else [(target, home), (target, None)]
+
+
+def _settings(alias: str) -> list[object]:
+    ssh = SshTarget(alias)
+    hostname = None if ssh.get("hostname") == alias.lower() else ssh.get("hostname")
+    return [hostname, *map(ssh.get, ("port", "user", "proxyjump", "proxycommand"))]

@@ -1,0 +1,32 @@
+"""Who is asking, and what the team knows of each member."""
+
+from dataclasses import dataclass
+
+from gpucoord.model.lease import Lease
+from gpucoord.model.text import full_name
+
+
+@dataclass(frozen=True)
+class Caller:
+    account: str  # on the coordinator's machine, as a kernel vouches for it
+    user: str  # the account again, or the person that $GPU_USER names within it
+    is_admin: bool = False
+
+    @property
+    def name(self) -> str:
+        return full_name(self.account, self.user)
+
+    def owns(self, lease: Lease) -> bool:
+        return (lease.account, lease.user) == (self.account, self.user)
+
+    def may_manage(self, lease: Lease) -> bool:
+        return self.is_admin or self.owns(lease)
+
+
+@dataclass(frozen=True)
+class Login:
+    """A member's account on one node."""
+
+    name: str
+    problem: str | None = None  # why `gpu join` found no working gate there
+    gate_version: str | None = None

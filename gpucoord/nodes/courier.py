@@ -1,0 +1,91 @@
+"""Carries one account's orders to its gate on one node, and that gate's reports back."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any, Protocol
+
+from gpucoord.model.errors import GpuError
+from gpucoord.model.orders import Order, Outcome, Report
+from gpucoord.model.request import LONGEST_LABEL
+from gpucoord.model.text import printable
+from gpucoord.nodes.link import Program
+
+ORDER_RETRY_S = 5
+
+
+class Dispatcher(Protocol):
+    """What a courier needs of the coordinator. An `account` of None is the coordinator's own."""
+
+    def watch_orders(self, node: str, account: str | None) -> list[Order]: ...
+    def pending_orders(self, node: str, account: str | None) -> dict[int, Order]: ...
+    def order_done(self, order_id: int) -> None: ...
+    def report(self, node: str, account: str | None, report: Report) -> None: ...
+    def wake(self) -> None: ...
+
+
+class Courier:
+    def __init__(self, node: str, account: str | None, coordinator: Dispatcher) -> None:
+        self._whose, self._coordinator = (node, account), coordinator
+        self._ordered: float | None = None  # when the order whose answer is awaited was given
+        self._new_orders = asyncio.Event()
+
+    @property
+    def waited_s(self) -> float:
+        return 0.0 if self._ordered is None else time.monotonic() - self._ordered
+
+    def deliver_orders(self) -> None:
+        self._new_orders.set()
+
+    async def begin(self, gate: Program, tasks: asyncio.TaskGroup) -> None:
+        self._gate = gate
+        self._answers: asyncio.Queue[dict[str, Any]] = asyncio.Queue(1)
+        tasks.create_task(self._hear())
+        # First, so that a start which the last link may have lost is settled before it could be repeated.
+        for order in self._coordinator.watch_orders(*self._whose):
+            await self._give(order)
+        tasks.create_task(self._give_orders())
+
+    async def _give_orders(self) -> None:
+        while True:
+            self._new_orders.clear()
+            stuck: set[tuple[str, str]] = set()  # say on a full disk. Only later orders of the same kind wait for these
+            for order_id, order in self._coordinator.pending_orders(*self._whose).items():
+                if (order.token, order.verb) in stuck:
+                    continue
+                failure = await self._give(order)
+                if failure and order.verb != "start":
+                    stuck.add((order.token, order.verb))
+                    continue
+                if failure:
+                    broken = Report(order.token, order.attempt, Outcome.BROKEN, time.time(), detail=failure)
+                    self._coordinator.report(*self._whose, broken)
+                self._coordinator.order_done(order_id)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(ORDER_RETRY_S if stuck else None):
+                    await self._new_orders.wait()
+
+    async def _give(self, order: Order) -> str | None:
+        """Returns why it failed, if it did."""
+        args = dict(order.args)
+        if "stop_at" in args:  # the node's clock may differ from ours
+            stop_at = args.pop("stop_at")
+            args["seconds_left"] = None if stop_at is None else stop_at - time.time()
+        self._ordered = time.monotonic()
+        try:
+            self._gate.send(verb=order.verb, token=order.token, attempt=order.attempt, args=args)
+            answer = await self._answers.get()
+        finally:
+            self._ordered = None
+        return printable(str(answer["failed"])[:LONGEST_LABEL]) if "failed" in answer else None
+
+    async def _hear(self) -> None:
+        while True:
+            message = await self._gate.receive()
+            try:
+                if "report" in message:
+                    self._coordinator.report(*self._whose, Report.from_gate(dict(message["report"]), time.time()))
+                else:
+                    self._answers.put_nowait(message)
+            except (ValueError, TypeError, KeyError, OverflowError, asyncio.QueueFull):
+                raise GpuError("the gate talks nonsense") from None

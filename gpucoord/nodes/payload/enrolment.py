@@ -1,0 +1,144 @@
+"""What `gpu join`, `gpu leave` and `gpu init` change on a machine, with the user's own access.
+
+~/.local/state/gpucoord/
+    team.json       the team that was joined, and the way to each of its nodes
+    gate/run        what the coordinator's key is held to
+    gate/on.HOST    this host's node name and Python, since homes may be shared
+    gate/gate.py    the gate
+    gate/made       files that were not there before the key went in
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import sys
+from typing import Any
+
+from . import authorized_keys, files, host, tmux, wire
+
+GATE_LABEL = "gpucoord-gate"
+GATE_OPTIONS = 'restrict,command="sh ~/.local/state/gpucoord/gate/run"'
+LAUNCHER = """\
+# Installed by `gpu join`, and removed by `gpu leave`.
+settings=${0%/*}/on.$(uname -n)
+[ -r "$settings" ] || { echo "the gate is not set up for $(uname -n)" >&2; exit 1; }
+. "$settings"
+[ -x "$python" ] || python=python3
+exec "$python" -I -S -X utf8 "${0%/*}/gate.py" "$node"
+"""
+
+
+def vouch(node: str, cluster: str, listener: str, invitation: str, team: dict[str, str]) -> dict[str, Any]:
+    """Show the invitation at this node's socket, where the kernel tells the coordinator which account did."""
+    _refuse_second_team(team)
+    with socket.socket(socket.AF_UNIX) as line:
+        line.settimeout(30)
+        if line.connect_ex(host.socket_name(host.cluster_name(cluster))):
+            return {"failed": "the coordinator does not manage the machine that this name leads to"}
+        if host.user_name(host.peer_uid(line)) != listener:
+            return {"failed": "another account's coordinator manages it"}
+        with line.makefile("rb") as answers:
+            answers.readline()
+            line.sendall(json.dumps({"op": "vouch", "node": node, "invitation": invitation}).encode() + b"\n")
+            answer = json.loads(answers.readline() or '{"error": "the coordinator went away"}')
+    if "error" in answer:
+        return {"failed": answer["error"]}
+    return {"login": host.user_name(os.getuid()), "hostname": socket.gethostname(), "state_dir": host.state_dir()}
+
+
+def install_gate(node: str, gate: str, key: str) -> dict[str, Any]:
+    folder = os.path.join(host.team_dir(), "gate")
+    os.makedirs(host.team_dir(), mode=0o700, exist_ok=True)
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    settings = f"node={shlex.quote(node)}\npython={shlex.quote(sys.executable)}\nunset XDG_STATE_HOME\n"
+    if host.state_dir() != host.team_dir():
+        settings += f"export XDG_STATE_HOME={shlex.quote(os.path.dirname(host.state_dir()))}\n"
+    made = [
+        each for each in (authorized_keys.path(), os.path.dirname(authorized_keys.path())) if not os.path.lexists(each)
+    ]
+    files.write(os.path.join(folder, "made"), json.dumps(made), replace=False)
+    for name, text in (("gate.py", gate), (f"on.{socket.gethostname()}", settings), ("run", LAUNCHER)):
+        files.write(os.path.join(folder, name), text)
+    try:
+        authorized_keys.put(f"{GATE_OPTIONS} {_checked(key)}", GATE_LABEL)
+    except PermissionError as error:
+        return {"obstacle": f"{authorized_keys.path()} cannot be changed: {error.strerror}"}
+    return {"obstacle": authorized_keys.why_sshd_may_refuse()}
+
+
+def remember_team(node: str, team: dict[str, Any]) -> dict[str, Any]:
+    """So that `gpu` works here too. Ways to other machines that were found from here are kept."""
+    _refuse_second_team(team)
+    earlier = _team_here()
+    if earlier and earlier["id"] == team["id"]:
+        team["ssh"] = earlier["ssh"]
+        for name, known in earlier["nodes"].items():
+            team["nodes"].setdefault(name, known).update(ssh=known["ssh"], via=known["via"])
+    os.makedirs(host.team_dir(), mode=0o700, exist_ok=True)
+    files.write(host.team_path(), json.dumps(team, indent=2))
+    return {}
+
+
+def uninstall(node: str, team: dict[str, str]) -> dict[str, Any]:
+    """The key goes first, so that it never leads to a missing file. Logs are the user's, and stay."""
+    if _other_team(team):
+        return {}
+    folder = os.path.join(host.team_dir(), "gate")
+    authorized_keys.put(None, GATE_LABEL)
+    for path in files.read_json(os.path.join(folder, "made")) or ():
+        with contextlib.suppress(OSError):
+            if os.path.isdir(path):
+                os.rmdir(path)
+            elif not os.path.getsize(path):
+                os.unlink(path)
+    for path in (folder, os.path.join(host.state_dir(), "lib")):
+        shutil.rmtree(path, ignore_errors=True)
+    jobs = os.path.join(host.state_dir(), "jobs")
+    for path in (*glob.glob(os.path.join(glob.escape(jobs), f"*.{node}.json")), host.team_path()):
+        files.remove(path)
+    for path in (jobs, host.team_dir()):
+        with contextlib.suppress(OSError):
+            os.rmdir(path)
+    tmux.dismiss_server()
+    return {}
+
+
+def add_own_key(node: str, key: str, label: str) -> dict[str, Any]:
+    authorized_keys.put(f"no-agent-forwarding,no-X11-forwarding {_checked(key)}", label)
+    return {"obstacle": authorized_keys.why_sshd_may_refuse()}
+
+
+def _other_team(team: dict[str, Any]) -> str | None:
+    """A team that has moved keeps its id, and one with a new ledger keeps its address."""
+    joined = _team_here()
+    return joined["address"] if joined and joined["id"] != team["id"] and joined["address"] != team["address"] else None
+
+
+def _refuse_second_team(team: dict[str, Any]) -> None:
+    other = _other_team(team)
+    if other:
+        raise OSError(f"your home there has joined {other}: run `gpu leave` there first")
+
+
+def _team_here() -> Any:
+    with contextlib.suppress(ValueError):  # joining again is how a damaged one is mended
+        return files.read_json(host.team_path())
+    return None
+
+
+def _checked(key: str) -> str:
+    """It comes from the coordinator, and a second line in it would be a key with no restriction."""
+    if not re.fullmatch(r"ssh-ed25519 [A-Za-z0-9+/]{68}", key):
+        raise OSError("the coordinator's key is malformed")
+    return key
+
+
+def main(verb: str, args: dict[str, Any], state_home: str | None) -> None:
+    wire.run_errand((vouch, install_gate, remember_team, uninstall, add_own_key), verb, args, state_home)

@@ -1,0 +1,76 @@
+"""Who is really there: other people's work on a leased GPU, and a lease's work on GPUs that it was not given."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from gpucoord.model.lease import Lease
+from gpucoord.model.reading import Process
+from gpucoord.model.request import Kind
+from gpucoord.model.snapshot import Node, Snapshot
+from gpucoord.model.text import printable
+
+
+class Trouble(StrEnum):
+    TRESPASS = "trespass"
+    WRONG_GPU = "wrong_gpu"
+
+
+@dataclass(frozen=True)
+class Incident:
+    kind: Trouble
+    lease: Lease  # the one that is trespassed on, or whose process has strayed
+    node: str
+    index: int
+    process: Process
+    culprit: str
+
+    @property
+    def text(self) -> str:
+        what = f"{self.culprit}'s {self.process.name} (pid {self.process.pid})"
+        if self.kind is Trouble.TRESPASS:
+            return printable(f"{what} is trespassing on {self.node}:{self.index}")
+        return printable(f"{what} is on {self.node}:{self.index}, which this lease was not given")
+
+
+def find_incidents(snapshot: Snapshot, now: float) -> Iterator[Incident]:
+    holders = snapshot.holders()
+    for node in snapshot.nodes:
+        here = [lease for lease in snapshot.leases if lease.holding and lease.node == node.name]
+        for gpu in node.gpus if here else ():
+            holder = holders.get(gpu.uuid)
+            for process in gpu.work:
+                parents = [lease for lease in here if _has_started(lease, process, node, now)]
+                if holder and (holder in parents or _has_adopted(holder, process, node)):
+                    continue
+                culprit = parents[-1].owner if parents else process.user or "somebody"
+                if parents:
+                    yield Incident(Trouble.WRONG_GPU, parents[-1], node.name, gpu.index, process, culprit)
+                if holder and (culprit != holder.owner if parents else _is_strangers(process, holder, node)):
+                    yield Incident(Trouble.TRESPASS, holder, node.name, gpu.index, process, culprit)
+
+
+def _has_started(lease: Lease, process: Process, node: Node, now: float) -> bool:
+    if process.user != _login(lease, node):  # anybody can name a process after a token
+        return False
+    if not lease.request.holder:
+        return process.token == lease.token
+    holder = int(lease.request.holder.split(":")[1])
+    # What a shell started before it took its lease is not the lease's.
+    began = now - (node.age_s or 0) - (process.age_s or 0)
+    return holder in process.lineage and (holder == process.pid or began >= (lease.started_at or 0))
+
+
+def _has_adopted(lease: Lease, process: Process, node: Node) -> bool:
+    return lease.request.kind is Kind.ADOPTED and process.user == _login(lease, node)
+
+
+def _is_strangers(process: Process, holder: Lease, node: Node) -> bool:
+    """Root's and unknown processes count as the holder's, because that is how containers look."""
+    has_account = process.user is not None and not process.user.isdigit()
+    return has_account and process.user not in ("root", _login(holder, node))
+
+
+def _login(lease: Lease, node: Node) -> str:
+    access = node.team.get(lease.account)
+    return (access and access.login) or lease.account

@@ -1,0 +1,47 @@
+"""gpucoord where any account can run it: the checkout and its Python may be in a home that only root can read."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+import gpucoord
+
+SYSTEM_PYTHON = "/usr/bin/python3"
+
+
+@contextlib.contextmanager
+def shared_installation():
+    """Yields its Python."""
+    if os.getuid() != 0 or subprocess.run(["unshare", "--mount", "--uts", "true"], capture_output=True).returncode:
+        pytest.skip("making accounts, and machines with homes of their own, needs root")
+    same_version = f"import sys; sys.exit(sys.version_info[:2] != {sys.version_info[:2]})"
+    if not os.path.exists(SYSTEM_PYTHON) or subprocess.run([SYSTEM_PYTHON, "-c", same_version]).returncode:
+        pytest.skip(f"other accounts run {SYSTEM_PYTHON}, which is not the version that .venv was made with")
+    with tempfile.TemporaryDirectory(prefix="gpuinstall-", dir="/tmp") as folder:
+        subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", folder], check=True)
+        [packages] = Path(folder).glob("lib/*/site-packages")
+        shutil.copytree(Path(gpucoord.__file__).parent, packages / "gpucoord")
+        for distribution in _dependencies("gpucoord", {}).values():
+            for file in (file for file in distribution.files if file.parts[0] != ".." and file.locate().exists()):
+                (packages / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file.locate(), packages / file)
+        subprocess.run([SYSTEM_PYTHON, "-m", "compileall", "-q", packages], check=True)
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+        yield f"{folder}/bin/python"
+
+
+def _dependencies(name, found):
+    for requirement in map(Requirement, metadata.requires(name) or ()):
+        is_needed = not requirement.marker or requirement.marker.evaluate({"extra": ""})
+        if is_needed and requirement.name not in (*found, "pip", "setuptools"):
+            found[requirement.name] = metadata.distribution(requirement.name)
+            _dependencies(requirement.name, found)
+    return found
