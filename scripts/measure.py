@@ -19,11 +19,11 @@ IDLE_S = 60
 BIN = Path(sys.executable).parent
 
 
-def median_seconds(commands, env):
+def median_seconds(commands):
     """Taken in turns, so that a change in the machine's load falls on all alike."""
     times = {name: [] for name in commands}
     for _ in range(ROUNDS):
-        for name, command in commands.items():
+        for name, (command, env) in commands.items():
             began = time.perf_counter()
             subprocess.run(command, env=env, stdout=subprocess.DEVNULL, check=True)
             times[name].append(time.perf_counter() - began)
@@ -46,14 +46,24 @@ def fill_half(lab):
             lab.work_by_hand(name, index)
 
 
+def laptop(lab):
+    """The environment of a machine that has joined, and has no socket of the coordinator's: only ssh."""
+    home = lab.root / "laptop/home"
+    home.mkdir(parents=True)
+    env = lab.env | lab.login_env("laptop", home) | {"GPUCOORD_CLUSTER": f"{lab.root.name}-laptop"}
+    lab.gpu("join", "-y", lab.status()["coordinator"]["address"], "--ssh", next(iter(lab.nodes)), env=env)
+    return env
+
+
 def main():
     compileall.compile_dir(Path(gpucoord.__file__).parent, quiet=1)  # as pip does for gpustat
     with tempfile.TemporaryDirectory() as folder, Cluster(sys.executable, build_nvml(folder)) as lab:
         lab.boot(**{f"node{number}": GPUS for number in range(1, NODES + 1)})
         lab.gpu("init", *lab.nodes)
         fill_half(lab)
-        commands = {"gpu": [BIN / "gpu", "status"], "gpustat": [BIN / "gpustat", "--version"]}
-        seconds = median_seconds(commands, lab.env)
+        status, gpustat = [BIN / "gpu", "status"], [BIN / "gpustat", "--version"]
+        commands = {"gpu": (status, lab.env), "remote": (status, laptop(lab)), "gpustat": (gpustat, lab.env)}
+        seconds = median_seconds(commands)
         pid = lab.status()["coordinator"]["pid"]
         before = cpu_seconds(pid)
         time.sleep(IDLE_S)
@@ -62,9 +72,11 @@ def main():
             sys.exit("the lab's nodes were not all up, so these figures would mean nothing")
 
     print(f"{NODES} nodes of {GPUS} GPUs, half of them busy; {os.cpu_count()} cores; Python {sys.version.split()[0]}")
-    print(f"gpu status {seconds['gpu'] * 1000:.0f} ms, gpustat --version {seconds['gpustat'] * 1000:.0f} ms\n")
+    ms = {name: f"{each * 1000:.0f} ms" for name, each in seconds.items()}
+    print(f"gpu status {ms['gpu']}, over a warm ssh link {ms['remote']}; gpustat --version {ms['gpustat']}\n")
     rows = [
         ("gpu status / gpustat --version", seconds["gpu"] / seconds["gpustat"], 0.4),
+        ("gpu status, remote / local", seconds["remote"] / seconds["gpu"], 2),
         ("idle coordinator, peak MiB", memory_mib, 80),
         ("idle coordinator, % of a core", cpu_pct, 2),
     ]

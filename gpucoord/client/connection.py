@@ -57,10 +57,10 @@ class Connection:
 
     def require_same_machine(self) -> None:
         """For what touches the coordinator's own files or process."""
-        if self.greeting.get("relayed"):
-            raise GpuError(f"this machine is a node of {self.greeting['address']}: run this command there")
         if not self.is_own:
             raise NotYours(f"only {self.greeting['address']} may do that, on that machine")
+        if self.greeting.get("relayed"):
+            raise GpuError(f"this machine is a node of {self.greeting['address']}: run this command there")
 
     def check_versions(self, needed: int = protocol.OLDEST_COORDINATOR) -> None:
         versions = f"this gpu is version {__version__}, and the coordinator {self.greeting['version']}"
@@ -133,7 +133,7 @@ def reach(may_prompt: bool = False) -> Connection:
         return own_coordinator()
     if connection := _team_here(team):
         return connection
-    if socket.gethostname() == membership.home(team):
+    if socket.gethostname() == membership.home(team) and not team["ssh"]:
         connection = _greet(team, *(knock() or (None, "")))
     else:
         from gpucoord.client import remote

@@ -23,9 +23,9 @@ def ways_to(team: Team, name: str) -> list[Way]:
         return [(node["ssh"], node["via"])]
     if node["is_home"]:
         return [(home, None)]
-    address, default = node["address"], _settings(NOWHERE)
+    address = node["address"]
     for alias in dict.fromkeys((name, address["alias"], address["hostname"])):
-        if _settings(alias) != default:
+        if _is_configured(alias):
             return [(shlex.join([*(["-l", node["login"]] if node["login"] else []), alias]), None)]
     words = ["-l", node["login"] or team["account"], "-p", str(address["port"]), address["hostname"]]
     # A key that is named for the coordinator's machine probably opens its nodes too.
@@ -35,7 +35,8 @@ def ways_to(team: Team, name: str) -> list[Way]:
     return [(target, None), (target, home)] if is_inside else [(target, home), (target, None)]
 
 
-def _settings(alias: str) -> list[object]:
-    ssh = SshTarget(alias)
-    hostname = None if ssh.get("hostname") == alias.lower() else ssh.get("hostname")
-    return [hostname, *map(ssh.get, ("port", "user", "proxyjump", "proxycommand"))]
+def _is_configured(alias: str) -> bool:
+    """Whether the user's ssh config says more of this host than of any."""
+    its, default = SshTarget(alias), SshTarget(NOWHERE)
+    has_address = its.get("hostname") not in (alias.lower(), default.get("hostname"))
+    return has_address or any(its.get(key) != default.get(key) for key in ("port", "user", "proxyjump", "proxycommand"))

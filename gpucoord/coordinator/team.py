@@ -37,6 +37,7 @@ class Team:
         """`user` is the caller's $GPU_USER, which only ever chooses among what the kernel allows."""
         if user is not None and not (isinstance(user, str) and 0 < len(user) <= LONGEST_NAME and user.isprintable()):
             raise BadRequest(f"$GPU_USER must be a name of at most {LONGEST_NAME} plain characters: set it to yours")
+        self._config.refresh()
         account = origin.login if origin.node is None else self._account_of(origin.login, origin.node, user)
         return Caller(account, user or account, account in (self.owner, *self._config.settings.coordinator.admins))
 

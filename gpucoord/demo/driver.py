@@ -18,7 +18,7 @@ MISMATCH, GPU_LOST, NO_DEVICES = 18, 15, 6
 
 
 def folder_of_this_node() -> str:
-    return os.path.join(os.environ["GPUCOORD_LAB"], os.environ["HOSTNAME"], "driver")
+    return os.path.join(os.environ["GPUCOORD_LAB"], os.environ.get("HOSTNAME") or os.uname().nodename, "driver")
 
 
 def read_gpus(folder: str) -> list[list[str]]:

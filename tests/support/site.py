@@ -46,6 +46,9 @@ class Person(User):
         become = ["setpriv", f"--reuid={self.name}", f"--regid={self.name}", "--init-groups"]
         return [*machine, *become, "env", f"--chdir={self.project}"]
 
+    def spawn(self, *words, **options):
+        return super().spawn(*words, cwd="/", **options)  # `entry` goes to the project, as that machine has it
+
     def on(self, machine):
         return Person(self.site, self.name, machine)
 

@@ -14,7 +14,7 @@ LIKE_A_MAC = """
 import select, socket, sys, time
 del socket.SO_PEERCRED, select.poll, time.CLOCK_BOOTTIME
 from gpucoord.cli.main import main
-import subprocess
+import ctypes.util, subprocess  # which look at the platform as they load
 sys.platform = "darwin"
 sys.exit(main())
 """
@@ -50,7 +50,6 @@ def answer_prompts(terminal, line):
             terminal.type(PASSWORD)
         return "\nexit=" in f"\n{screen}"
 
-    eventually(lambda: "exit=0\n" not in terminal.screen("-S", "0") or "echo" not in terminal.screen("-S", "0"))
     eventually(is_done, terminal.screen)
     assert "exit=0" in terminal.screen("-S", "0"), terminal.screen()
     terminal.type("clear")

@@ -78,6 +78,7 @@ def test_cron_starts_it_at_boot_and_the_rest_of_the_crontab_stays(site):
     site.spawn(*ann.entry[:4], "sh", "-ec", f"cd {site.root}; {boot}")
     eventually(lambda: "ledger" in ann.gpu("doctor", code=None).stdout)
     assert ann.status()["coordinator"]["ledger"] == ledger
+    ann.gpu("run", "--", "true")
 
     ann.gpu("serve", "--uninstall")
     assert ann.run("crontab", "-l").stdout == theirs

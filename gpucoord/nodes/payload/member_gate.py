@@ -13,4 +13,7 @@ def main(supervisor: str, version: str) -> None:
     for name in [name for name in os.environ if name.startswith("LC_") or name == "LANG"]:
         del os.environ[name]
     node = sys.argv[1]  # from the launcher, so that one node's job file cannot be started on another
-    gate.serve(gate.Gate(node, supervisor), node=node, version=version)
+    try:
+        gate.serve(gate.Gate(node, supervisor), node=node, version=version)
+    except (ValueError, AttributeError, OverflowError, RecursionError):
+        sys.exit("this key opens gpucoord's gate, which takes only its coordinator's orders")
