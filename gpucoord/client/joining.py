@@ -69,13 +69,9 @@ class Joining:
         if facts["trouble"]:
             raise GpuError(f"the coordinator cannot reach it ({facts['trouble']})")
         entry: Json = {"login": None, "ssh": None, "via": None, "python": "python3"} | self._earlier_nodes.get(name, {})
-        entry |= {
-            "address": facts["address"],
-            "is_home": facts["seat"]["machine"] == self.offer["home"]["seat"]["machine"],
-        }
-        entry["python"] = (
-            self._python.get(name) or (self._python.get(HOME) if entry["is_home"] else None) or entry["python"]
-        )
+        is_home = _machine(facts) == _machine(self.offer["home"])
+        python = self._python.get(name) or (is_home and self._python.get(HOME)) or entry["python"]
+        entry |= {"address": facts["address"], "is_home": is_home, "python": python}
         if name in self._ssh:
             entry |= {"ssh": self._ssh[name], "via": None}
         node = self._find_way(name, entry)
@@ -131,6 +127,10 @@ class Joining:
     @staticmethod
     def _is_here(facts: Json) -> bool:
         return bool((facts["seat"]["files"], facts["cluster"]) == (host.seat()["files"], host.cluster_name()))
+
+
+def _machine(facts: Json) -> tuple[str, str]:
+    return facts["seat"]["machine"], facts["cluster"]
 
 
 def home_apart(team: Json) -> NodeAccess | None:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from gpucoord.demo.sshd import make_key
+from gpucoord.nodes import bundle
 from tests.support.terminal import needs_ssh_terminals
 from tests.support.waiting import eventually
 
@@ -158,3 +159,15 @@ def test_a_node_has_one_coordinator(hosts):
 def test_a_key_that_is_known_only_under_the_hosts_address_is_not_its_key(hosts):
     prepend(hosts, "Host n2\n  HostName localhost\n  AddressFamily inet")
     assert "host key is not known" in carrier(hosts)
+
+
+def test_what_joining_runs_on_a_node_needs_only_the_oldest_python(hosts):
+    laptop = hosts.login_env("laptop", hosts.project) | {"GPUCOORD_CLUSTER": f"{hosts.root.name}-laptop"}
+    hosts.serve().gpu("join", "-y", hosts.status()["coordinator"]["address"], "--ssh", "n1", env=laptop)
+    assert hosts.gpu("run", "--on", "n2", "--", "printenv", "HOSTNAME", env=laptop).stdout == "n2\n"
+
+    gate = bundle.script("member_gate", supervisor="", version="1.2.3")
+    args = {"node": "n2", "gate": gate, "key": make_key(hosts.root / "other")}
+    install = bundle.script("enrolment", verb="install_gate", args=args, state_home=None)
+    hosts.run("python3", "-", input=install.encode(), env=hosts.nodes["n2"].env)
+    assert '"version": "1.2.3"' in hosts.run("ssh", "n2", "sh ~/.local/state/gpucoord/gate/run").stdout

@@ -11,6 +11,7 @@ from gpucoord.model.errors import GpuError
 from gpucoord.model.lease import ENDED, IllegalStep, Slot, State
 from gpucoord.model.orders import Change, Order
 from gpucoord.model.request import Kind
+from gpucoord.model.team import Login
 from tests.support.builders import queued, running
 
 STEPS = {
@@ -112,10 +113,14 @@ def test_a_file_that_is_not_ours_to_use_is_refused_untouched(path, change, compl
     assert path.read_bytes() == before
 
 
-def test_a_ledger_of_the_first_format_opens_whole(path):
+def restore(path, dump):
     db = sqlite3.connect(path)
-    db.executescript((Path(__file__).parents[1] / "formats/ledger-1.sql").read_text())
+    db.executescript((Path(__file__).parents[1] / "formats" / dump).read_text())
     db.close()
+
+
+def test_a_ledger_of_the_first_format_opens_whole(path):
+    restore(path, "ledger-1.sql")
     with open_database(path, "here") as db:
         ledger = Ledger(db)
         assert [(lease.id, lease.state, lease.node) for lease in ledger.live.values()] == [
@@ -125,3 +130,16 @@ def test_a_ledger_of_the_first_format_opens_whole(path):
         assert [(lease.request.name, lease.exit_code) for lease in ledger.history(9)] == [("train.py", 3)]
         assert [order.verb for order in ledger.outbox.values()] == ["forget"]
         assert (ledger.nodes["n1"].gpus[0].uuid, ledger.drains) == ("GPU-n1-0", {"n1": {"": "by ann"}})
+        assert ({lease.account for lease in ledger.live.values()}, ledger.members) == ({"ann"}, {})
+
+
+def test_a_ledger_with_a_team_opens_whole(path):
+    restore(path, "ledger-2.sql")
+    with open_database(path, "here") as db:
+        ledger = Ledger(db)
+        assert [(lease.owner, lease.state) for lease in ledger.live.values()] == [("bob/kim", "running")]
+        assert [(order.verb, order.account) for order in ledger.outbox.values()] == [("warn", "bob")]
+        assert ledger.members == {"bob": {"n1": Login("robert", None, "0.2.0"), "n2": Login("bob", "no way in")}}
+        assert [event["detail"] for event in ledger.events(1, ["trespass"])] == ["eve's python"]
+        ledger.remove_member("bob", 0)
+        assert (Ledger(db).members, Ledger(db).outbox) == (ledger.members, ledger.outbox) == ({}, {})
