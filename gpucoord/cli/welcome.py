@@ -1,4 +1,4 @@
-"""The lines that `gpu init` prints for teammates to paste."""
+"""What is said once a coordinator has started: above all, the lines for teammates to paste."""
 
 import json
 import os
@@ -9,10 +9,17 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from gpucoord.cli.terminal import say
 from gpucoord.client.membership import join_line
+from gpucoord.nodes.payload import tmux
 
 VENV = "~/.local/share/gpucoord"
 UNKNOWN_SOURCE = "PATH-OR-GIT-URL-OF-GPUCOORD"
+
+
+def warn_of_logout() -> None:
+    if tmux.ends_at_logout():
+        say("this machine ends your processes at logout, the coordinator too: `gpu serve --install` prevents that")
 
 
 def lines_for_teammates(address: str) -> list[str]:

@@ -62,7 +62,8 @@ class NodeAccess:
         if team is None or name not in team["nodes"]:
             raise NotJoined(f"you have not joined {name} from this machine: `gpu join` does that")
         node = team["nodes"][name]
-        is_here = is_here and (node["hostname"], node["login"]) == (socket.gethostname(), host.user_name(os.getuid()))
+        here = (socket.gethostname(), host.cluster_name(), host.user_name(os.getuid()))
+        is_here = is_here and (node["hostname"], node["cluster"], node["login"]) == here
         return cls(name, None if is_here else lambda: Login(*ways_to(team, name)[0]), node["python"], node["state_dir"])
 
     def renamed(self, name: str) -> "NodeAccess":

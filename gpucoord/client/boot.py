@@ -58,7 +58,9 @@ def install() -> str:
             f"ask its admin for `loginctl enable-linger {host.user_name(os.getuid())}`"
         )
     uninstall()
-    launcher = _write_launcher()
+    launcher = _launcher_path()
+    files.make_private_dir(host.state_dir())
+    files.write(launcher, _launcher(KEPT))
     if has_systemd:
         escaped = launcher.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("$", "$$")
         _unit_path().parent.mkdir(parents=True, exist_ok=True)
@@ -83,6 +85,18 @@ def uninstall() -> str | None:
     return was
 
 
+def start_command() -> list[str] | None:
+    """What has systemd start it now, if its unit would run the very coordinator that we would."""
+    try:
+        lines = Path(_launcher_path()).read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return None
+    is_same = set(_launcher(("XDG_STATE_HOME",)).splitlines()) <= set(lines)
+    if not (is_same and _unit_path().exists()) or _run("systemctl", "--user", "daemon-reload").returncode:
+        return None
+    return ["systemctl", "--user", "start", _unit_path().name]
+
+
 def _user_manager_starts_at_boot() -> bool:
     """Only for an account that lingers, which most systems let it ask for."""
     if _run("systemctl", "--user", "show-environment").returncode:
@@ -91,15 +105,12 @@ def _user_manager_starts_at_boot() -> bool:
     return lingers or _run("loginctl", "--no-ask-password", "enable-linger").returncode == 0
 
 
-def _write_launcher() -> str:
-    env = {name: value for name, value in os.environ.items() if name in KEPT or name.startswith("GPUCOORD_")}
+def _launcher(kept: tuple[str, ...]) -> str:
+    env = {name: value for name, value in os.environ.items() if name in kept or name.startswith("GPUCOORD_")}
     env["GPUCOORD_CONFIG"] = str(config_path())
     exports = "".join(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in sorted(env.items()))
     command = shlex.join([sys.executable, "-P", "-m", "gpucoord", "serve"])
-    files.make_private_dir(host.state_dir())
-    text = f"# From `gpu serve --install`.\n{exports}cd /\nexec {command} >>{shlex.quote(str(log_path()))} 2>&1\n"
-    files.write(_launcher_path(), text)
-    return _launcher_path()
+    return f"# From `gpu serve --install`.\n{exports}cd /\nexec {command} >>{shlex.quote(str(log_path()))} 2>&1\n"
 
 
 def _launcher_path() -> str:

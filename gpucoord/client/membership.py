@@ -8,7 +8,7 @@ address         the coordinator's, as OWNER@HOSTNAME
 account         ours, on its machine
 ssh, python     the way there, if one was found from here; its Python
 listeners       by hostname, the account that holds the well-known socket
-nodes           by name: address, is_home, hostname, login, has_gate, state_dir, python, and the way there: ssh, via
+nodes           by name: address, is_home, hostname, cluster, login, has_gate, state_dir, python; the way: ssh, via
 """
 
 from __future__ import annotations

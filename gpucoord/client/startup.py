@@ -1,4 +1,4 @@
-"""Starting the coordinator in the background."""
+"""Starting the coordinator in the background, and stopping it."""
 
 import ctypes
 import os
@@ -7,14 +7,14 @@ import subprocess
 import sys
 import time
 
-from gpucoord.client import membership
+from gpucoord.client import boot, membership
 from gpucoord.client.connection import Connection, NobodyListens, how_to_start, own_coordinator
 from gpucoord.config.paths import config_path, ledger_path, log_path
 from gpucoord.config.read import load
 from gpucoord.model.errors import GpuError, Unreachable, error_for
-from gpucoord.nodes.payload import host, notice
+from gpucoord.nodes.payload import host, notice, procs, tmux
 
-START_S = 60
+START_S, STOP_S = 60, 15
 RIVAL_START_S = 3
 LONGEST_LOG = 10 * 2**20
 OF_A_LEASE = ("GPU_LEASE_ID", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "TMUX", "TMUX_PANE", "GPU_USER")
@@ -56,7 +56,10 @@ def refuse_second_ledger() -> None:
 
 
 def start_coordinator(take_over: bool = False) -> Connection:
+    """Under systemd where possible, because a login's processes may be ended with it."""
     log = log_path()
+    plain = [*tmux.own_scope(), sys.executable, "-P", "-m", "gpucoord", "serve", *["--take-over"] * take_over]
+    by_unit = None if take_over else boot.start_command()
     try:
         log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if log.exists() and log.stat().st_size > LONGEST_LOG:
@@ -64,7 +67,7 @@ def start_coordinator(take_over: bool = False) -> Connection:
         with log.open("ab") as output:
             begins_at = output.tell()
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gpucoord", "serve", *["--take-over"] * take_over],
+                by_unit or plain,
                 env={k: v for k, v in os.environ.items() if k not in OF_A_LEASE}
                 | {"GPUCOORD_CONFIG": str(config_path())},
                 cwd="/",
@@ -80,13 +83,34 @@ def start_coordinator(take_over: bool = False) -> Connection:
         try:
             return own_coordinator()
         except NobodyListens:
-            if process.poll() is not None:  # it may have lost a race with another `gpu` command's
+            has_failed = b"gpu: " in log.read_bytes()[begins_at:] if process.poll() == 0 else process.poll() is not None
+            if has_failed:  # it may have lost a race with another `gpu` command's
                 deadline = min(deadline, time.monotonic() + RIVAL_START_S)
             time.sleep(0.02)
     last_words = log.read_bytes()[begins_at:].decode(errors="replace").strip().rpartition("\n")[2]
     if last_words.startswith("gpu: "):
         raise error_for(process.returncode, last_words.removeprefix("gpu: "))
     raise Unreachable(f"the coordinator did not start: see {log}")
+
+
+def stop_coordinator(connection: Connection) -> None:
+    with connection:
+        connection.require_same_machine()
+        process = connection.call("shutdown")
+    deadline = time.monotonic() + STOP_S
+    while procs.is_alive(process):
+        if time.monotonic() > deadline:
+            raise GpuError(f"the coordinator has not stopped. It is safe to `kill -9 {process.split(':')[1]}`")
+        time.sleep(0.02)
+
+
+def start_at_boot() -> str:
+    """Returns what will start it. systemd takes it over at once, to restart it after a crash."""
+    starter = boot.install()
+    if boot.start_command():
+        stop_coordinator(own_coordinator())
+        start_coordinator().close()
+    return starter
 
 
 def has_driver() -> bool:

@@ -18,7 +18,7 @@ from gpucoord.cli import welcome
 from gpucoord.cli.onboarding import config_in_force, enrol, read_host, running_coordinator
 from gpucoord.cli.terminal import offer, say, say_verbatim
 from gpucoord.client import boot
-from gpucoord.client.startup import start_coordinator
+from gpucoord.client.startup import start_at_boot, start_coordinator
 from gpucoord.config.read import load, this_machine
 from gpucoord.model.errors import GpuError
 
@@ -36,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
         about = connection.call("status")["coordinator"]
     say(f"the coordinator is running as {about['address']} (pid {about['pid']})")
     _offer_start_at_boot(args.yes)
+    welcome.warn_of_logout()
     say("each teammate runs these two lines, here or on their own machine; they need Python 3.11+ and no root:")
     say_verbatim(welcome.lines_for_teammates(about["address"]))
     if caveat := welcome.caveat():
@@ -48,6 +49,6 @@ def _offer_start_at_boot(yes: bool) -> None:
         if not boot.is_possible() or boot.installed_with():
             return
         if offer("Start it whenever this machine boots?", yes, "`gpu serve --install` makes it start at boot"):
-            say(f"it starts at boot, through {boot.install()}")
+            say(f"it starts at boot, through {start_at_boot()}")
     except GpuError as error:
         say(f"it will not start at boot: {error}")

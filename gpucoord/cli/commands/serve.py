@@ -11,18 +11,15 @@ Examples:
 """
 
 import argparse
-import time
 
 from gpucoord.cli.terminal import say
+from gpucoord.cli.welcome import warn_of_logout
 from gpucoord.client import boot
 from gpucoord.client.connection import NobodyListens, own_coordinator
-from gpucoord.client.startup import refuse_second_ledger, start_coordinator
+from gpucoord.client.startup import refuse_second_ledger, start_at_boot, start_coordinator, stop_coordinator
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load
 from gpucoord.model.errors import GpuError
-from gpucoord.nodes.payload import procs
-
-STOP_S = 15
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,9 +38,10 @@ def run(args: argparse.Namespace) -> None:
         _stop()
     elif args.detach:
         _start(args.take_over)
+        warn_of_logout()
     elif args.install:
         _start(args.take_over, must_be_here=True)
-        say(f"it starts at boot, through {boot.install()}")
+        say(f"it starts at boot, through {start_at_boot()}")
     elif args.uninstall:
         say("it no longer starts at boot" if boot.uninstall() else "it was not set to start at boot")
     else:
@@ -75,14 +73,7 @@ def _stop() -> None:
     except NobodyListens:
         say("no coordinator is running here")
         return
-    with connection:
-        connection.require_same_machine()
-        process = connection.call("shutdown")
-    deadline = time.monotonic() + STOP_S
-    while procs.is_alive(process):
-        if time.monotonic() > deadline:
-            raise GpuError(f"the coordinator has not stopped. It is safe to `kill -9 {process.split(':')[1]}`")
-        time.sleep(0.02)
+    stop_coordinator(connection)
     say("the coordinator has stopped; running work carries on")
     try:
         load(config_path())

@@ -38,9 +38,10 @@ exec "$python" -I -S -X utf8 "${0%/*}/gate.py" "$node"
 def vouch(node: str, cluster: str, listener: str, invitation: str, team: dict[str, str]) -> dict[str, Any]:
     """Show the invitation at this node's socket, where the kernel tells the coordinator which account did."""
     _refuse_second_team(team)
+    cluster = host.cluster_name(cluster)
     with socket.socket(socket.AF_UNIX) as line:
         line.settimeout(30)
-        if line.connect_ex(host.socket_name(host.cluster_name(cluster))):
+        if line.connect_ex(host.socket_name(cluster)):
             return {"failed": "the coordinator does not manage the machine that this name leads to"}
         if host.user_name(host.peer_uid(line)) != listener:
             return {"failed": "another account's coordinator manages it"}
@@ -50,7 +51,8 @@ def vouch(node: str, cluster: str, listener: str, invitation: str, team: dict[st
             answer = json.loads(answers.readline() or '{"error": "the coordinator went away"}')
     if "error" in answer:
         return {"failed": answer["error"]}
-    return {"login": host.user_name(os.getuid()), "hostname": socket.gethostname(), "state_dir": host.state_dir()}
+    place = {"hostname": socket.gethostname(), "cluster": cluster, "login": host.user_name(os.getuid())}
+    return dict(place, state_dir=host.state_dir())
 
 
 def install_gate(node: str, gate: str, key: str) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def open_session(name: str, first_window: list[str], other_windows: list[str]) -
 def _start_server() -> None:
     start = (["start-server"], FORCED[0])
     try:
-        _tmux(*start, launcher=_own_scope())
+        _tmux(*start, launcher=own_scope())
     except TmuxError:
         _tmux(*start)
     config_home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
@@ -83,9 +83,11 @@ def _start_server() -> None:
     _tmux(["start-server"], *FORCED)
 
 
-def _own_scope() -> list[str]:
+def own_scope() -> list[str]:
     """Leave our cgroup, which systemd may end. Without lingering, the user's manager would end sooner still."""
-    return ["systemd-run", "--user", "--scope", "--quiet"] if _lingers() and shutil.which("systemd-run") else []
+    has_manager = os.path.exists(os.path.join(os.environ.get("XDG_RUNTIME_DIR", "/nowhere"), "bus"))
+    is_possible = has_manager and _lingers() and shutil.which("systemd-run")
+    return ["systemd-run", "--user", "--scope", "--quiet"] if is_possible else []
 
 
 def _lingers() -> bool:
