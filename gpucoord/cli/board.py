@@ -43,6 +43,8 @@ def draw(status: Json) -> list[str]:
     for lease in leases.values():
         if lease["gpus"] and lease["id"] not in shown:
             lines += wrap(f"{describe.place(lease['gpus'])} (not seen)  {_holder(lease)}", "", "yellow")
+        if lease.get("gate_trouble"):
+            lines += wrap(f"#{lease['id']} cannot be watched or stopped: {lease['gate_trouble']}", "", "yellow")
     lines += _queue([lease for lease in leases.values() if lease["state"] == "queued"])
     free = sum(gpu["state"] == "free" for gpu in gpus)
     return [*lines, "", f"{free} of {count(len(gpus), 'GPU')} free"]

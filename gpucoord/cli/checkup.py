@@ -1,5 +1,6 @@
 """The checks behind `gpu doctor`."""
 
+import pwd
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,13 @@ class Finding:
 
 def check_config(path: Path, settings: Settings) -> Iterator[Finding]:
     yield Finding("ok", "config", str(path) if path.exists() else f"there is no {path}, so the defaults apply")
+    for admin in settings.coordinator.admins:
+        try:
+            pwd.getpwnam(admin)
+        except KeyError:
+            yield Finding(
+                "warning", "config", f"the admin {admin} has no account here", "list accounts, as `id -un` gives"
+            )
     if settings.unused:
         yield Finding("warning", "config", f"no effect in this version: {commas(settings.unused)}", "none is needed")
 
@@ -77,6 +85,9 @@ def check_running(connection: Connection) -> Iterator[Finding]:
         if lease["gpus"] and lease["gpus"][0]["node"] in silent:
             fix = f"if that node is gone for good: gpu release --force {lease['id']}"
             yield Finding("warning", f"lease {lease['id']}", "kept, though its node does not answer", fix)
+        elif lease.get("gate_trouble"):
+            fix = f"if its owner cannot mend that, and its work is over: gpu release --force {lease['id']}"
+            yield Finding("problem", f"lease {lease['id']}", lease["gate_trouble"], fix)
 
 
 def _check_node(node: dict[str, Any], route: dict[str, Any]) -> Iterator[Finding]:
@@ -105,7 +116,7 @@ def _check_node(node: dict[str, Any], route: dict[str, Any]) -> Iterator[Finding
 def _check_access(connection: Connection, route: dict[str, Any], standing: dict[str, Any]) -> Iterator[Finding]:
     name, rejoin = route["name"], "gpu join"
     if standing.get("closed"):
-        yield Finding("problem", name, standing["closed"], rejoin)
+        yield Finding("problem", name, standing["closed"], f"{rejoin}, which tries again and says what is in the way")
     elif standing.get("gate_version") not in (None, __version__):
         yield Finding(
             "warning", name, f"your gate is version {standing['gate_version']}, and this {__version__}", rejoin

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from gpucoord.client.connection import Connection
+from gpucoord.client.connection import Connection, gpu_user
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.text import commas
 
@@ -11,6 +11,10 @@ from gpucoord.model.text import commas
 def lease_id(text: str) -> str:
     """`gpu status` writes ids as #12, and people paste that."""
     return text.strip().removeprefix("#")
+
+
+def no_lease() -> str:
+    return "you have no lease" + (f" as GPU_USER={gpu_user()}" if gpu_user() else "")
 
 
 def my_leases(connection: Connection) -> list[dict[str, Any]]:
@@ -40,7 +44,7 @@ def lease_to_look_at(connection: Connection, usage: str) -> str:
 
 def _only_one(mine: list[dict[str, Any]], usage: str) -> str:
     if not mine:
-        raise GpuError("you have no lease: `gpu run` and `gpu reserve` make one")
+        raise GpuError(f"{no_lease()}: `gpu run` and `gpu reserve` make one")
     if len(mine) > 1:
         listed = commas(f"{lease['id']} ({lease['name'] or lease['kind']})" for lease in mine[:10])
         raise BadRequest(f"you have {len(mine)} leases: {listed}. Say which, as in `{usage.format(mine[0]['id'])}`")

@@ -27,6 +27,7 @@ def running_coordinator() -> Connection | None:
     try:
         connection = own_coordinator()
     except NobodyListens:
+        refuse_second_ledger()
         return None
     connection.require_same_machine()
     return connection
@@ -55,8 +56,6 @@ def read_host(text: str) -> NodeSpec:
 
 def enrol(specs: Sequence[NodeSpec], connection: Connection | None, yes: bool = False) -> None:
     """Check the nodes and add the new ones to the config: all of them, or none."""
-    if not connection:
-        refuse_second_ledger()
     path = config_in_force(connection)
     settings = load(path)
     listed = {spec.name: spec for spec in settings.nodes}

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -14,7 +15,8 @@ from functools import cached_property
 from typing import IO, Any
 
 from gpucoord.client.connection import Connection
-from gpucoord.client.login import Login, NodeLost
+from gpucoord.client.login import Login, NodeLost, NoPython
+from gpucoord.client.membership import ACCOUNT
 from gpucoord.client.ways import ways_to
 from gpucoord.model.errors import GpuError
 from gpucoord.nodes import bundle
@@ -49,12 +51,15 @@ class NodeAccess:
         """`route` is what the coordinator knows of the node."""
         name, theirs, ours = route["name"], route.get("seat"), host.seat()
         if not (connection.is_own and "ssh" in route):
-            return cls.joined(connection.team, name, is_here=bool(theirs and theirs["files"] == ours["files"]))
+            node = cls.joined(connection.team, name, is_here=bool(theirs and theirs["files"] == ours["files"]))
+            if connection.team and route.get("login") not in (None, connection.team["nodes"][name]["login"]):
+                raise NotJoined(f"your login on {name} has changed since you joined from here: run `gpu join`")
+            return node
         is_coordinators = route["ssh"] == "local"
         if theirs == ours or (is_coordinators and (not theirs or theirs["files"] == ours["files"])):
             return cls(name, state_dir=theirs and theirs["state_dir"])
         target = connection.greeting["address"] if is_coordinators else route["ssh"]
-        return cls(name, lambda: Login(target), route["python"])
+        return cls(name, lambda: Login(target, name=name), route["python"])
 
     @classmethod
     def joined(cls, team: dict[str, Any] | None, name: str, is_here: bool = True) -> "NodeAccess":
@@ -64,7 +69,9 @@ class NodeAccess:
         node = team["nodes"][name]
         here = (socket.gethostname(), host.cluster_name(), host.user_name(os.getuid()))
         is_here = is_here and (node["hostname"], node["cluster"], node["login"]) == here
-        return cls(name, None if is_here else lambda: Login(*ways_to(team, name)[0]), node["python"], node["state_dir"])
+        return cls(
+            name, None if is_here else lambda: Login(*ways_to(team, name)[0], name), node["python"], node["state_dir"]
+        )
 
     def renamed(self, name: str) -> "NodeAccess":
         other = copy.copy(self)
@@ -73,6 +80,8 @@ class NodeAccess:
 
     def as_other(self, name: str) -> "NodeAccess":
         """The same node, for somebody whose ssh can also log in as that account."""
+        if not re.fullmatch(ACCOUNT, name):  # it is the coordinator's word, and ssh may hand it to a shell
+            raise GpuError(f"{name!r} is not an account's name")
         target, via = (self.login.ssh.target, self.login.via) if self._make_login else (socket.gethostname(), None)
         return NodeAccess(self.name, lambda: Login(f"-l {shlex.quote(name)} {target}", via))
 
@@ -165,4 +174,6 @@ class Errand:
         stderr = self._stderr.read().decode(errors="replace")
         if code == SSH_FAILED and not self._node.is_direct:
             raise self._node.login.failure(stderr)
+        if code in (126, 127) or "3.8 or later" in stderr:
+            raise NoPython(f"no usable Python on {self._node.name} ({last_line(stderr)})")
         raise NodeLost(f"cannot reach {self._node.name}: {last_line(stderr) or 'no answer'}")

@@ -120,25 +120,23 @@ def own_coordinator() -> Connection:
     if listener == host.user_name(os.getuid()):
         return Connection(line, is_own=True)
     with Connection(line) as theirs:
-        managed = f"this machine's GPUs are managed by {listener}'s coordinator"
+        managed = f"this machine is managed by {listener}'s coordinator"
         if (team := membership.load()) and team["id"] == theirs.greeting.get("id"):
             raise NotYours(f"{managed}, and only {team['address']} may do that")
-        raise NotYours(f"{managed}. To use them, run: {membership.join_line(theirs.greeting.get('address'))}")
+        raise NotYours(f"{managed}. To use it, run: {membership.join_line(theirs.greeting.get('address'))}")
 
 
-def reach(may_prompt: bool = False) -> Connection:
+def reach(may_prompt: bool = False, may_ssh: bool = True) -> Connection:
     """The joined team's coordinator, or else this account's own. It starts none."""
     team = membership.load()
     if team is None:
         return own_coordinator()
     if connection := _team_here(team):
         return connection
-    if socket.gethostname() == membership.home(team) and not team["ssh"]:
+    if not may_ssh or (socket.gethostname() == membership.home(team) and not team["ssh"]):
         connection = _greet(team, *(knock() or (None, "")))
     else:
-        from gpucoord.client import remote
-
-        connection = _greet(team, *remote.dial(membership.way_home(team), team["python"], may_prompt))
+        connection = _greet(team, *_dial(team, may_prompt))
     if connection.greeting.get("id") != team["id"]:
         connection.close()
         raise GpuError(f"the coordinator has another ledger now: run `{membership.join_line(team['address'])}` again")
@@ -155,6 +153,19 @@ def connect() -> Connection:
         if not startup.is_team_of_one():
             raise
         return startup.start_coordinator()
+
+
+def _dial(team: Team, may_prompt: bool) -> tuple[Line, str]:
+    from gpucoord.client import remote
+
+    # On a node, a socket that nobody holds most likely means that the coordinator is down. That is worth no password.
+    is_on_node = socket.gethostname() in team["listeners"]
+    try:
+        return remote.dial(membership.way_home(team), team["python"], may_prompt and not is_on_node)
+    except Unreachable:
+        if is_on_node:
+            raise NobodyListens(f"the coordinator is down, or cut off from this node: {how_to_start(team)}") from None
+        raise
 
 
 def _team_here(team: Team) -> Connection | None:
@@ -174,5 +185,8 @@ def _greet(team: Team, line: Line | None, listener: str) -> Connection:
         return Connection(line, team=team)
     if line:
         line.close()
-    usurper = f", and {listener} has taken its place" if listener else ""
-    raise NobodyListens(f"the coordinator is not running{usurper}: {how_to_start(team)}")
+        raise NobodyListens(
+            f"{membership.owner(team)}'s coordinator is not running, and {listener} has taken its place. If the team "
+            "has moved to that one, run `gpu leave --force` and then `gpu`; if not, they must run `gpu serve --stop`"
+        )
+    raise NobodyListens(f"the coordinator is not running: {how_to_start(team)}")

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+from dataclasses import dataclass
 from typing import Any
 
 from gpucoord.client import membership, remote
@@ -15,11 +16,29 @@ from gpucoord.nodes.payload import host
 Json = dict[str, Any]
 
 
-def call_on(
-    owner: str, hostname: str, way: str, python: str, way_was_given: bool, known: Json | None
-) -> tuple[Connection, Json]:
-    if not way_was_given and (found := _call_here(owner, hostname, known)):
-        return found
+@dataclass(frozen=True)
+class Invitation:
+    connection: Connection  # it is open for as long as this is
+    offer: Json
+    ssh: str | None  # the way to the coordinator's machine that is worth remembering
+    python: str
+
+
+def call_on(address: str, earlier: Json | None, ssh: str | None, python: str | None) -> Invitation:
+    """`earlier` is the team that was joined before. `ssh` and `python` are the user's own choices."""
+    owner, _, hostname = address.rpartition("@")
+    known = earlier if earlier and earlier["address"] == address else None
+    python = python or (known["python"] if known else "python3")
+    found = None if ssh else _call_here(owner, hostname, known)
+    way = ssh or (membership.way_home(known) if known else hostname)
+    connection, offer = found or _call_over_ssh(owner, hostname, way, python)
+    greeting = connection.greeting
+    if earlier and earlier["id"] != greeting["id"] and earlier["address"] != greeting["address"]:
+        raise BadRequest(f"you have joined {earlier['address']}, and can be in one team: run `gpu leave` first")
+    return Invitation(connection, offer, ssh or (known["ssh"] if known else None if found else way), python)
+
+
+def _call_over_ssh(owner: str, hostname: str, way: str, python: str) -> tuple[Connection, Json]:
     line, listener = remote.dial(way, python, may_prompt=True)
     if not listener:
         line.close()
@@ -67,6 +86,7 @@ def _invitation(connection: Connection) -> Json:
         address = {"alias": name, "hostname": name, "port": 22} | node.get("address", {})
         checks += [NODE_NAME.fullmatch(name), type(address["port"]) is int]
         checks += [re.fullmatch(membership.HOSTNAME, address[key]) for key in ("alias", "hostname")]
+        checks.append(re.fullmatch(membership.ACCOUNT, node["login"] or offer["account"]))
         node["address"] = address
     if not all(checks):
         raise GpuError("the coordinator gave a host or account name that ssh could take for an option: ask its owner")

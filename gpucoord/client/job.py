@@ -37,7 +37,7 @@ class Job:
         scripts = [word for word in self.command[1:] if word.endswith((".py", ".sh")) and not set(word) & set(" =\n")]
         return os.path.basename((scripts or self.command)[0])[:64]
 
-    def for_nodes(self) -> dict[str, Any]:
+    def for_nodes(self, account: str | None) -> dict[str, Any]:
         umask = os.umask(0o077)
         os.umask(umask)
         directory = self.directory
@@ -47,6 +47,7 @@ class Job:
             "chdir": self.chdir and _portable(self.chdir),
             "env": {_portable(name): _portable(value) for name, value in os.environ.items()},
             "extra_env": {_portable(name): _portable(value) for name, value in self.env.items()},
+            "account": account,
             "umask": umask,
             "foreground": self.foreground,
         }

@@ -10,48 +10,38 @@ from typing import Any
 from gpucoord import __version__
 from gpucoord.client import membership
 from gpucoord.client.access import NodeAccess
-from gpucoord.client.invitation import call_on
-from gpucoord.client.login import Login, NodeLost
+from gpucoord.client.invitation import Invitation
+from gpucoord.client.login import Login, LoginNeeded, NodeLost
 from gpucoord.client.ways import ways_to
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.text import commas
 from gpucoord.nodes import bundle
 from gpucoord.nodes.payload import files, host
 
-HOME = ""  # the coordinator's machine, where options go by node
 Json = dict[str, Any]
 
 
 class Joining:
     """`ssh` and `python` are the user's own choices, by node. Nothing is changed before `enrol`."""
 
-    def __init__(self, address: str, earlier: Json | None, ssh: Mapping[str, str], python: Mapping[str, str]) -> None:
-        owner, _, hostname = address.rpartition("@")
-        known = earlier if earlier and earlier["address"] == address else None
-        way = ssh.get(HOME) or (membership.way_home(known) if known else hostname)
-        home_python = python.get(HOME) or (known["python"] if known else "python3")
-        self.connection, self.offer = call_on(owner, hostname, way, home_python, HOME in ssh, known)
-        greeting = self.connection.greeting
-        if earlier and earlier["id"] != greeting["id"] and earlier["address"] != greeting["address"]:
-            raise BadRequest(f"you have joined {earlier['address']}, and can be in one team: run `gpu leave` first")
-        if unknown := {*ssh, *python} - {HOME, *self.offer["nodes"]}:
-            raise BadRequest(f"there is no node {commas(sorted(unknown))}; the nodes are {commas(self.offer['nodes'])}")
-        self._is_on_site = self.connection.greeting.get("relayed") or self._is_here(self.offer["home"])
-        self._earlier_nodes = {
-            name: node for name, node in (earlier or {}).get("nodes", {}).items() if name in self.nodes
-        }
-        self._ssh, self._python = ssh, python
+    def __init__(
+        self, invitation: Invitation, earlier: Json | None, ssh: Mapping[str, str], python: Mapping[str, str]
+    ) -> None:
+        self.offer, self._ssh, self._python = invitation.offer, ssh, python
+        if unknown := {*ssh, *python} - self.nodes.keys():
+            raise BadRequest(f"there is no node {commas(sorted(unknown))}; the nodes are {commas(self.nodes)}")
+        greeting = invitation.connection.greeting
+        listeners = {node["hostname"]: node["account"] for node in self.nodes.values() if "seat" in node}
         self.team: Json = {
             "format": membership.FORMAT,
             "id": greeting["id"],
             "address": greeting["address"],
             "account": self.offer["account"],
-            "ssh": ssh.get(HOME) or (known["ssh"] if known else None if self._is_on_site else way),
-            "python": home_python,
-            "listeners": {membership.home(greeting): membership.owner(greeting)},
-            "nodes": dict(self._earlier_nodes),
+            "ssh": invitation.ssh,
+            "python": invitation.python,
+            "listeners": listeners | {membership.home(greeting): membership.owner(greeting)},
+            "nodes": dict(earlier["nodes"]) if earlier else {},  # also those that have left: the key is still there
         }
-        self.team["listeners"] |= {node["hostname"]: node["account"] for node in self.nodes.values() if "seat" in node}
         self.reached: dict[str, NodeAccess] = {}
 
     @property
@@ -68,16 +58,13 @@ class Joining:
         facts = self.nodes[name]
         if facts["trouble"]:
             raise GpuError(f"the coordinator cannot reach it ({facts['trouble']})")
-        entry: Json = {"login": None, "ssh": None, "via": None, "python": "python3"} | self._earlier_nodes.get(name, {})
-        is_home = _machine(facts) == _machine(self.offer["home"])
-        python = self._python.get(name) or (is_home and self._python.get(HOME)) or entry["python"]
-        entry |= {"address": facts["address"], "is_home": is_home, "python": python}
-        if name in self._ssh:
-            entry |= {"ssh": self._ssh[name], "via": None}
+        entry = self._entry(name, facts)
         node = self._find_way(name, entry)
-        invitation = {"listener": facts["account"], "invitation": self.offer["invitation"], "team": self.identity}
-        entry |= node.ask("vouch", "enrolment", cluster=facts["cluster"], **invitation)
-        entry["has_gate"] = entry["login"] != facts["account"]  # the coordinator's own login has its own
+        proof = {"listener": facts["account"], "invitation": self.offer["invitation"], "cluster": facts["cluster"]}
+        entry |= node.ask("vouch", "enrolment", team=identity(self.team), may_replace=name in self._ssh, **proof)
+        entry["has_gate"] = entry["login"] != facts["account"]
+        if not entry["has_gate"]:  # the coordinator's own login has its own
+            entry["state_dir"] = facts["seat"]["state_dir"]
         if self.is_owner and entry["has_gate"]:
             raise GpuError(f"jobs there run as {facts['account']}, not {entry['login']}: add --ssh {name}=LOGIN@HOST")
         self.team["nodes"][name], self.reached[name] = entry, node
@@ -86,8 +73,10 @@ class Joining:
             return None
         supervisor = bundle.script("supervisor", on_channel=False)
         gate = bundle.script("member_gate", supervisor=supervisor, version=__version__)
-        obstacle: str | None = node.ask("install_gate", "enrolment", gate=gate, key=self.offer["key"])["obstacle"]
-        return obstacle
+        installed = node.ask(
+            "install_gate", "enrolment", account=self.team["account"], gate=gate, key=self.offer["key"]
+        )
+        return str(installed["obstacle"] or "") or None
 
     def spread(self) -> dict[str, GpuError]:
         """Note the team on each machine, so that `gpu` works there too. Returns where that failed."""
@@ -105,28 +94,47 @@ class Joining:
         save(self.team)
         return failures
 
-    @property
-    def identity(self) -> Json:
-        return {"id": self.team["id"], "address": self.team["address"]}
+    def _entry(self, name: str, facts: Json) -> Json:
+        is_home = _machine(facts) == _machine(self.offer["home"])
+        entry: Json = {"ssh": None, "via": None, "python": self.team["python"] if is_home else "python3"}
+        if (earlier := self.team["nodes"].get(name)) and facts["login"] in (None, earlier["login"]):
+            entry |= earlier
+        if name in self._ssh:
+            entry |= {"ssh": self._ssh[name], "via": None}
+        entry["python"] = self._python.get(name, entry["python"])
+        return entry | {"address": facts["address"], "is_home": is_home, "login": facts["login"]}
 
     def _find_way(self, name: str, entry: Json) -> NodeAccess:
-        if self._is_here(self.nodes[name]) and name not in self._ssh:
+        facts, me = self.nodes[name], host.user_name(os.getuid())
+        is_here = (facts["seat"]["files"], facts["cluster"]) == (host.seat()["files"], host.cluster_name())
+        if is_here and name not in self._ssh and facts["login"] in (None, me):
             return NodeAccess(name)
-        failures = []
-        for target, via in ways_to(self.team | {"nodes": {name: entry}}, name):
-            login = Login(target, via)
-            try:
-                login.open(may_prompt=True)
-            except NodeLost as error:
-                failures.append(error)
-            else:
-                entry.update(ssh=target, via=via)
-                return NodeAccess(name, lambda: login, entry["python"])  # noqa: B023
-        raise failures[0]
+        login = _first_that_opens([Login(*way, name) for way in ways_to(self.team | {"nodes": {name: entry}}, name)])
+        entry.update(ssh=login.ssh.target, via=login.via)
+        return NodeAccess(name, lambda: login, entry["python"])
 
-    @staticmethod
-    def _is_here(facts: Json) -> bool:
-        return bool((facts["seat"]["files"], facts["cluster"]) == (host.seat()["files"], host.cluster_name()))
+
+def _first_that_opens(logins: list[Login]) -> Login:
+    """Each is tried with no prompt. Failing that, only the first that reached the machine may ask for a password."""
+    failures: list[GpuError] = []
+    reached = None
+    for login in logins:
+        try:
+            if reached is None or login.via == reached.via:
+                login.open()
+                return login
+        except LoginNeeded:
+            reached = reached or login
+        except NodeLost as error:
+            failures.append(error)
+    if reached is None:
+        raise failures[0]
+    reached.open(may_prompt=True)
+    return reached
+
+
+def identity(team: Json) -> Json:
+    return {key: team[key] for key in ("id", "address", "account")}
 
 
 def _machine(facts: Json) -> tuple[str, str]:

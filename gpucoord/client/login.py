@@ -6,6 +6,7 @@ import os
 import shlex
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 from functools import cache
@@ -17,11 +18,16 @@ from gpucoord.nodes.openssh import SshTarget, is_refusal, last_line
 MOST_JUMPS = 6
 UNATTENDED_S = 60
 KEPT_OPEN = {False: "10m", True: "8h"}  # by whether somebody may have had to type for it
+IN_OWN_SESSION = (sys.executable, "-ISc", "import os, sys; os.setsid(); os.execvp(sys.argv[1], sys.argv[1:])")
 _opening: dict[str, threading.Lock] = {}  # by master
 
 
 class NodeLost(GpuError):
     """The link to a machine could not be made, or broke."""
+
+
+class NoPython(NodeLost):
+    """The login works, and the Python that we named there does not."""
 
 
 class LoginNeeded(Unreachable):
@@ -39,10 +45,10 @@ def can_prompt() -> bool:
 class Login:
     """`via` is the target to jump through. A jump host is a login of its own, or it would ask again for each node."""
 
-    def __init__(self, target: str, via: str | None = None, jumps: int = 0) -> None:
+    def __init__(self, target: str, via: str | None = None, name: str | None = None, jumps: int = 0) -> None:
         self.ssh = ssh = _target(target)
         self.via = via
-        self._host = ssh.get("host") or ssh.get("hostname")
+        self._host = name or ssh.get("host") or ssh.get("hostname")
         folder, via = masters.folder(), via or ssh.jump()
         if jumps > MOST_JUMPS:
             raise GpuError(f"the jump hosts of {self._host} go round in a circle: check ~/.ssh/config")
@@ -62,7 +68,9 @@ class Login:
             if self._jump:
                 self._jump.open(prompts)
             sharing = ("ControlMaster=auto", f"ControlPath={self._master}", f"ControlPersist={KEPT_OPEN[prompts]}")
-            ssh, *words = self.ssh.command(*sharing, *self._proxy(), prompts=prompts, timeout=25 if prompts else 15)
+            ssh, *words = self.ssh.command(
+                *sharing, *self._proxy(apart=prompts), prompts=prompts, timeout=25 if prompts else 15
+            )
             # Not a pipe, which the master would hold open.
             with tempfile.TemporaryFile() as stderr:
                 try:
@@ -101,19 +109,21 @@ class Login:
         if "HAS CHANGED" in stderr:
             return LoginNeeded(f"cannot log in to {self._host}: {self.ssh.explain(stderr)}")
         if was_asked:
-            return LoginNeeded(f"cannot log in as {who} ({last_line(stderr)}): make `ssh {self.ssh.target}` work")
+            target = self.ssh.target.removeprefix("ssh://")
+            return LoginNeeded(f"cannot log in as {who} ({last_line(stderr)}): make `ssh {target}` work")
         need = "has a host key that is not known yet" if "Host key" in stderr else "has expired, or was refused"
         return LoginNeeded(
             f"the login as {who} {need}, and there is no terminal to ask on. "
             f"In one, run `gpu doctor`, which logs in and keeps that open for {KEPT_OPEN[True]}"
         )
 
-    def _proxy(self) -> tuple[str, ...]:
+    def _proxy(self, apart: bool = False) -> tuple[str, ...]:
+        """`apart` takes it off the terminal, where a later Ctrl-C would end it, and the login with it."""
         master = self._jump and self._jump.live_master()
         if not master:
             return ()
         words = masters.command(master.replace("%", "%%"), "-W", f"[{self.ssh.get('hostname')}]:{self.ssh.get('port')}")
-        return ("ProxyCommand=" + shlex.join(words).replace("%", "%%"),)
+        return ("ProxyCommand=" + shlex.join([*IN_OWN_SESSION * apart, *words]).replace("%", "%%"),)
 
 
 _target = cache(SshTarget)

@@ -25,6 +25,7 @@ class Staging:
     nodes: Mapping[str, NodeAccess]
     roomy: Sequence[str]  # nodes where it would start now, best first
     dry_run: bool
+    account: str | None  # whose it is, on the coordinator's machine
     ready: dict[str, dict[str, Any]] = field(default_factory=dict)  # its directory there, and whether that is shared
     refusals: dict[str, str] = field(default_factory=dict)
     unshared: set[str] = field(default_factory=set)
@@ -90,7 +91,7 @@ class Staging:
     def _ask(self, names: Collection[str], otherwise: str) -> None:
         answers: queue.Queue[tuple[str, dict[str, Any] | GpuError]] = queue.Queue()
         errands: list[Errand] = []
-        pending, job, is_over = set(names), self.job.for_nodes(), threading.Event()
+        pending, job, is_over = set(names), self.job.for_nodes(self.account), threading.Event()
 
         def ask(node: NodeAccess, proof: dict[str, Any] | None) -> None:
             args = {"token": self.token, "job": job, "proof": proof, "otherwise": otherwise, "dry_run": self.dry_run}

@@ -8,10 +8,10 @@ import sys
 import time
 
 from gpucoord.client import boot, membership
-from gpucoord.client.connection import Connection, NobodyListens, how_to_start, own_coordinator
+from gpucoord.client.connection import Connection, NobodyListens, own_coordinator
 from gpucoord.config.paths import config_path, ledger_path, log_path
 from gpucoord.config.read import load
-from gpucoord.model.errors import GpuError, Unreachable, error_for
+from gpucoord.model.errors import GpuError, NotYours, Unreachable, error_for
 from gpucoord.nodes.payload import host, notice, procs, tmux
 
 START_S, STOP_S = 60, 15
@@ -44,13 +44,14 @@ def refuse_second_ledger() -> None:
         return  # this account has run one for named nodes all along
     override = "If it is gone for good, `gpu serve -d --take-over` starts your own"
     if team := membership.load():
-        raise Unreachable(
-            f"you have joined {team['address']}: {how_to_start(team)}. To run your own, `gpu leave` first"
+        raise NotYours(
+            f"you have joined {team['address']}: ask {membership.owner(team)} to do that on {membership.home(team)}. "
+            "To run a coordinator of your own, `gpu leave` first"
         )
     uid, address = notice.newest(host.cluster_name()) or (os.getuid(), "")
     if uid != os.getuid():
         raise Unreachable(
-            f"this machine's GPUs are managed by {host.user_name(uid)}'s coordinator, which is down or cut off. "
+            f"this machine is managed by {host.user_name(uid)}'s coordinator, which is down or cut off. "
             f"Ask them to start it, and then run `{membership.join_line(address)}`. {override}"
         )
 

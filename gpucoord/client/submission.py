@@ -91,7 +91,7 @@ class Submission:
             except NotJoined as error:
                 closed[name] = str(error)
         nodes = {name: node for name, node in nodes.items() if node.is_direct or name not in down}
-        staging = self._staging = Staging(self._token, job, nodes, roomy, dry_run)
+        staging = self._staging = Staging(self._token, job, nodes, roomy, dry_run, self.outlook.get("account"))
         try:
             staging.stage(self._here is not None, self._node_was_named)
         except BaseException:

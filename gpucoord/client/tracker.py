@@ -69,7 +69,8 @@ class Tracker:
     @property
     def node_trouble(self) -> str | None:
         trouble: str | None = self._tracking["progress"]["node_trouble"]
-        return trouble and f"{self.lease['gpus'][0]['node']} is not answering ({trouble})"
+        is_gates = trouble == self.lease.get("gate_trouble")
+        return trouble and f"{self.lease['gpus'][0]['node']} is not answering{' for it' * is_gates} ({trouble})"
 
     @property
     def is_shell(self) -> bool:
@@ -172,7 +173,7 @@ class Tracker:
                 pause = pause if self._connection.is_own else min(2 * pause, LONGEST_RETRY_S)
 
     def _reconnect(self, may_prompt: bool = False) -> None:
-        fresh = reach(may_prompt)
+        fresh = reach(may_prompt, may_ssh=not self._connection.greeting.get("relayed"))
         try:
             # Ids repeat after a restore, and we must not take somebody's new lease for ours.
             if fresh.call("track", lease=self.id, attend=self._attends)["token"] != self._tracking["token"]:

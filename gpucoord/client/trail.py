@@ -5,7 +5,6 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -59,14 +58,16 @@ def _search(lease: int | None) -> list[Trail]:
     def ask(node: NodeAccess) -> list[Trail] | None:
         """None if its login needs a person."""
         try:
-            return [Trail(node, run) for run in node.ask("find", lease=lease)["runs"]]
+            return [
+                Trail(node, run) for run in node.ask("find", lease=lease)["runs"] if not names or run["node"] in names
+            ]
         except GpuError as error:
             return None if isinstance(error, LoginNeeded) else []
 
     def is_found() -> bool:
         return lease is not None and any(trail.run["is_here"] for trail in trails)
 
-    places = list(_places())
+    places, names = _places()
     for node in places:
         threading.Thread(target=lambda node: answers.put((node, ask(node))), args=(node,), daemon=True).start()
     trails: list[Trail] = []
@@ -85,10 +86,10 @@ def _search(lease: int | None) -> list[Trail]:
     return trails
 
 
-def _places() -> Iterator[NodeAccess]:
-    yield NodeAccess(LOCAL)
+def _places() -> tuple[list[NodeAccess], set[str]]:
+    """Where to look, and the names of the nodes if they are known: this machine may have runs of another ledger."""
     if team := membership.load():
-        yield from (NodeAccess.joined(team, name) for name in team["nodes"])
-    else:
-        specs = [spec for spec in load(config_path()).nodes if spec.ssh != LOCAL]
-        yield from (NodeAccess(spec.name, partial(Login, spec.ssh), spec.python) for spec in specs)
+        return [NodeAccess(LOCAL), *(NodeAccess.joined(team, name) for name in team["nodes"])], set(team["nodes"])
+    specs = load(config_path()).nodes
+    others = [NodeAccess(spec.name, partial(Login, spec.ssh), spec.python) for spec in specs if spec.ssh != LOCAL]
+    return [NodeAccess(LOCAL), *others], {spec.name for spec in specs}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import socket
 from typing import TYPE_CHECKING
 
 from gpucoord.client import membership
 from gpucoord.nodes.openssh import SshTarget
+from gpucoord.nodes.payload import host
 
 if TYPE_CHECKING:
     from gpucoord.client.membership import Team
@@ -24,10 +26,16 @@ def ways_to(team: Team, name: str) -> list[Way]:
     if node["is_home"]:
         return [(home, None)]
     address = node["address"]
+    login = node["login"] or team["account"]
     for alias in dict.fromkeys((name, address["alias"], address["hostname"])):
         if _is_configured(alias):
-            return [(shlex.join([*(["-l", node["login"]] if node["login"] else []), alias]), None)]
-    words = ["-l", node["login"] or team["account"], "-p", str(address["port"]), address["hostname"]]
+            as_login, as_configured = (shlex.join(["-l", login, alias]), None), (alias, None)
+            if node["login"]:
+                return [as_login]
+            # A laptop's own user name, which is ssh's default, is seldom the one at the lab.
+            is_default = SshTarget(alias).get("user") == host.user_name(os.getuid()) != login
+            return [as_login, as_configured] if is_default else [as_configured]
+    words = ["-l", login, "-p", str(address["port"]), address["hostname"]]
     # A key that is named for the coordinator's machine probably opens its nodes too.
     keys = set(SshTarget(home).identity_files()) - set(SshTarget(NOWHERE).identity_files())
     target = shlex.join([*(word for key in sorted(keys) for word in ("-i", key)), *words])

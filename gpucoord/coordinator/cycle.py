@@ -18,7 +18,7 @@ from gpucoord.coordinator.team import Origin, Team
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import GpuError
 from gpucoord.model.lease import Lease, Slot, State
-from gpucoord.model.orders import Change, Order, Report
+from gpucoord.model.orders import Change, Order, Outcome, Report
 from gpucoord.model.snapshot import Node, Snapshot
 from gpucoord.nodes.payload import host, notice
 from gpucoord.policy import steps
@@ -38,7 +38,7 @@ class Coordinator:
         self.gates = Gates(ledger, self.fleet, self.team, Path(f"{path}.key"), self)
         self.relayed: asyncio.Queue[tuple[socket.socket, Origin]] = asyncio.Queue()  # clients, for the server
         self._incidents: set[tuple[int, str]] = set()  # those that go on, and are logged
-        self._notice: str | None = None
+        self._notice: tuple[str, float] | None = None
         self.waits: dict[int, Wait] = {}
         self.ledger_problem: str | None = None
         self._reports: dict[str, Report] = {}
@@ -71,6 +71,7 @@ class Coordinator:
             return
         now = time.time()
         snapshot = self.snapshot(now)
+        self._report_for_silent_gates(now)
         result = plan(snapshot, now)
         with contextlib.suppress(GpuError):  # nothing changed, so the next cycle plans the same again
             self.commit(result.changes, now)
@@ -156,6 +157,15 @@ class Coordinator:
             if lease.state is State.RUNNING and all(slot.uuid in empty for slot in lease.gpus)
         }
 
+    def _report_for_silent_gates(self, now: float) -> None:
+        """A reboot is proof enough, where a teammate's gate cannot be asked how the lease ended."""
+        self.fleet.before_reboot &= self.ledger.live.keys()
+        for lease in map(self.ledger.live.__getitem__, self.fleet.before_reboot):
+            if self.gates.trouble(lease.runs_as, lease.node or ""):
+                self._reports[lease.token] = Report(
+                    lease.token, lease.attempt, Outcome.LOST, now, detail="the node rebooted"
+                )
+
     def _log_incidents(self, snapshot: Snapshot, now: float) -> None:
         """Each once, also across restarts."""
         current = {(each.lease.id, each.text): each.kind for each in find_incidents(snapshot, now)}
@@ -168,9 +178,9 @@ class Coordinator:
     def _post_notice(self) -> None:
         """Somebody who works alone keeps nobody else from starting a coordinator when theirs is not running."""
         address = self.greeting["address"] if self.config.settings.nodes or self.ledger.members else ""
-        if address != self._notice:
+        if (wanted := (address, time.time() // notice.RENEW_S)) != self._notice:
             notice.post(host.cluster_name(), address)
-            self._notice = address
+            self._notice = wanted
 
     # What pollers and couriers ask and tell.
 

@@ -10,6 +10,7 @@ from typing import Any
 from gpucoord.config.read import this_machine
 from gpucoord.ledger.ledger import WHOLE_NODE, KnownNode, Ledger
 from gpucoord.model.errors import GpuError
+from gpucoord.model.lease import State
 from gpucoord.model.orders import Order
 from gpucoord.model.settings import Policy, Settings
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState
@@ -27,6 +28,7 @@ class Fleet:
         self._ledger, self._coordinator = ledger, coordinator
         self.pollers: dict[str, Poller] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self.before_reboot: set[int] = set()  # leases that were running when their node last booted
         self._retiring: set[str] = set()
         self._judged: dict[str, tuple[Sample, object, tuple[Gpu, ...]]] = {}
         self._logged_state: dict[str, NodeState] = {}
@@ -103,6 +105,9 @@ class Fleet:
         if (cached := self._judged.get(name)) and cached[0] is sample and cached[1] == (policy, drains):
             return cached[2]
         known = self._ledger.nodes.get(name)
+        if known and known.boot_id != boot_id:
+            running = (lease for lease in self._ledger.live.values() if lease.state in (State.RUNNING, State.STOPPING))
+            self.before_reboot |= {lease.id for lease in running if lease.node == name}
         readings = inventory.reconcile(sample.reading.gpus, known.gpus if known and known.boot_id == boot_id else ())
         if (current := KnownNode(poller.spec, boot_id, tuple(map(inventory.identity, readings)))) != known:
             with contextlib.suppress(GpuError):  # tried again with the next reading

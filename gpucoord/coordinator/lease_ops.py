@@ -1,5 +1,6 @@
 """What clients may ask about GPUs and leases. Each function in OPERATIONS is one `op` of the protocol."""
 
+import asyncio
 import os
 import re
 import time
@@ -16,7 +17,7 @@ from gpucoord.model.snapshot import NodeState, Snapshot
 from gpucoord.model.team import Caller
 from gpucoord.model.units import LONGEST_S
 from gpucoord.policy import steps
-from gpucoord.policy.incidents import Trouble, find_incidents
+from gpucoord.policy.incidents import Incident, Trouble, find_incidents
 from gpucoord.policy.placement import candidates, closed_because, is_adoptable
 from gpucoord.policy.plan import Wait, plan
 
@@ -44,7 +45,7 @@ async def status(session: Session) -> Json:
             node_view(node, sample.reading.source if (sample := samples[node.name]) else None, holders)
             for node in snapshot.nodes
         ],
-        "leases": [lease_view(lease, coordinator.waits, incidents) for lease in snapshot.leases],
+        "leases": [_live_view(session, lease, incidents) for lease in snapshot.leases],
     }
 
 
@@ -71,6 +72,7 @@ async def preview(session: Session, request: Json) -> Json:
             for node in nodes
         },
         "closed": {node.name: why for node in nodes if (why := closed_because(wanted, node))},
+        "account": caller.account,
         "empty_limit_s": snapshot.policy.empty_limit,
     }
 
@@ -122,7 +124,12 @@ async def track(
 
 async def history(session: Session, limit: int) -> list[Json]:
     session.caller()
-    return [lease_view(lease, {}) for lease in session.ledger.history(max(0, min(limit, LONGEST_HISTORY)))]
+    views = []
+    for lease in session.ledger.history(max(0, min(limit, LONGEST_HISTORY))):
+        views.append(lease_view(lease, {}))
+        if len(views) % 500 == 0:
+            await asyncio.sleep(0)  # a long list must not hold up a grant
+    return views
 
 
 async def mine(session: Session) -> Json:
@@ -182,9 +189,15 @@ def _enter(session: Session, caller: Caller, token: str, request: Request) -> Le
     return lease
 
 
+def _live_view(session: Session, lease: Lease, incidents: list[Incident]) -> Json:
+    trouble = session.coordinator.gates.trouble(lease.runs_as, lease.node or "") if lease.holding else None
+    return lease_view(lease, session.coordinator.waits, incidents, trouble)
+
+
 def _route(session: Session, caller: Caller, node: str) -> Json:
     """How the coordinator logs in is for its own account alone. Teammates have ways of their own."""
-    route = session.fleet.route(node)
+    login = session.team.login(caller.account, node)
+    route = session.fleet.route(node) | {"login": login and login.name}
     if caller.account == session.team.owner:
         return route
     return {key: value for key, value in route.items() if key not in ("ssh", "python")}
@@ -210,7 +223,7 @@ def _tracking(session: Session, lease_id: str | int) -> Json:
     node = snapshot.node(lease.node)
     login = session.team.login(lease.account, lease.node or "")
     return {
-        "lease": lease_view(lease, session.coordinator.waits, list(find_incidents(snapshot, time.time()))),
+        "lease": _live_view(session, lease, list(find_incidents(snapshot, time.time()))),
         "progress": _progress(session, lease),
         "token": lease.token,
         "route": node and _route(session, caller, node.name),

@@ -8,7 +8,7 @@ from gpucoord.coordinator.live_config import LiveConfig
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import BadRequest, NotYours
 from gpucoord.model.team import Caller, Login
-from gpucoord.model.text import commas
+from gpucoord.model.text import commas, full_name
 from gpucoord.nodes.payload import host
 
 LONGEST_NAME = 64
@@ -39,6 +39,8 @@ class Team:
             raise BadRequest(f"$GPU_USER must be a name of at most {LONGEST_NAME} plain characters: set it to yours")
         self._config.refresh()
         account = origin.login if origin.node is None else self._account_of(origin.login, origin.node, user)
+        if user != account and user in self.accounts:  # scripts that read only `user` must not take it for theirs
+            user = full_name(account, user)
         return Caller(account, user or account, account in (self.owner, *self._config.settings.coordinator.admins))
 
     def login(self, account: str, node: str) -> Login | None:
@@ -54,16 +56,16 @@ class Team:
         theirs, ours = self.login(account, node), self.login(self.owner, node)
         return None if theirs and ours and theirs.name == ours.name else account
 
-    def sharing(self, name: str, node: str) -> list[str]:
+    def _sharing(self, name: str, node: str) -> list[str]:
         """The accounts that go by this name on the node."""
         return [account for account in self.accounts if (login := self.login(account, node)) and login.name == name]
 
     def _account_of(self, name: str, node: str, user: str | None) -> str:
-        accounts = self.sharing(name, node)
+        accounts = self._sharing(name, node)
         if not accounts:
             raise NotYours(f"{name} on {node} has not joined: run `{self.join_line}`")
-        if user in accounts:
-            return user
-        if len(accounts) > 1 and self.owner not in accounts:
+        if chosen := next((each for each in (user, name) if each in accounts), None):
+            return chosen
+        if len(accounts) > 1:
             raise BadRequest(f"{commas(accounts)} all log in to {node} as {name}: set $GPU_USER to one of these")
         return accounts[0]

@@ -32,13 +32,14 @@ async def invite(session: Session) -> Json:
     for name, poller in session.fleet.pollers.items():
         state, detail = poller.condition()
         trouble = detail if state is NodeState.UNREACHABLE or not poller.facts else None
-        nodes[name] = poller.facts | {"python": poller.spec.python, "trouble": trouble}
+        login = session.team.login(account, name)
+        nodes[name] = poller.facts | {"python": poller.spec.python, "trouble": trouble, "login": login and login.name}
     home = {"hostname": socket.gethostname(), "seat": host.seat(), "cluster": host.cluster_name()}
     key = ensure_key(session.coordinator.gates.key)
     return {"account": account, "invitation": session.invitation, "key": key, "home": home, "nodes": nodes}
 
 
-async def vouch(session: Session, node: str, invitation: str) -> None:
+async def vouch(session: Session, node: str, invitation: str, may_replace: bool = False) -> None:
     """Comes from the node's socket, with the kernel's word for who sent it."""
     account, origin = session.team.invitations.get(invitation), session.origin
     if account is None:
@@ -50,6 +51,11 @@ async def vouch(session: Session, node: str, invitation: str) -> None:
     known = session.team.login(account, node)
     if known and known.name == origin.login:
         return
+    if known and not may_replace:
+        raise BadRequest(
+            f"you have joined it as {known.name}, and this login is {origin.login}. "
+            f"To change that for all your machines, add --ssh {node}={origin.login}@HOST"
+        )
     if held := [lease.id for lease in session.ledger.live.values() if (lease.runs_as, lease.node) == (account, node)]:
         raise GpuError(f"lease {commas(held)} runs there under your earlier login: let it end first")
     session.ledger.add_member(account, time.time())
@@ -74,14 +80,20 @@ async def standing(session: Session) -> Json:
         nodes[name] = {
             "closed": session.coordinator.gates.access(account, name).closed,
             "gate_version": login and login.gate_version,
-            "shared_with": [other for other in team.sharing(login.name, name) if other != account] if login else [],
+            "has_gate": bool(login and team.gate_of(account, name)),
         }
     leases = [str(lease.id) for lease in session.ledger.live.values() if lease.account == account]
-    return {"nodes": nodes, "leases": leases, "is_owner": account == team.owner}
+    return {"nodes": nodes, "leases": leases, "account": account}
 
 
-async def leave(session: Session) -> None:
-    account = session.caller().account
+async def leave(session: Session, account: str | None = None) -> None:
+    """`account` is for an admin to name somebody else's."""
+    if account is None:
+        account = session.caller().account
+    else:
+        session.admin("take somebody out of the team")
+        if account not in session.ledger.members:
+            raise BadRequest(f"{account!r} is not a member; the members are {commas(session.ledger.members) or 'none'}")
     if account not in session.ledger.members:
         return
     if held := [lease.id for lease in session.ledger.live.values() if lease.account == account]:

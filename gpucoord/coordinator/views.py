@@ -13,7 +13,9 @@ from gpucoord.policy.plan import Wait
 NO_TMUX = "tmux is not installed, so nothing can be started there"
 
 
-def lease_view(lease: Lease, waits: Mapping[int, Wait], incidents: Iterable[Incident] = ()) -> dict[str, Any]:
+def lease_view(
+    lease: Lease, waits: Mapping[int, Wait], incidents: Iterable[Incident] = (), gate_trouble: str | None = None
+) -> dict[str, Any]:
     request = lease.request
     wait = waits.get(lease.id) if lease.state is State.QUEUED else None
     return {
@@ -38,6 +40,7 @@ def lease_view(lease: Lease, waits: Mapping[int, Wait], incidents: Iterable[Inci
         "reason": wait.reason if wait else lease.reason,
         "position": wait.position if wait else None,
         "eta": None,
+        "gate_trouble": gate_trouble,
         "incidents": [_incident_view(each) for each in incidents if each.lease.id == lease.id],
     }
 

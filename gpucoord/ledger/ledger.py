@@ -90,14 +90,12 @@ class Ledger:
         self.nodes[node.spec.name] = node
 
     def forget_node(self, name: str) -> None:
+        """Members' logins stay, so that nobody has to join again when it comes back."""
         with self._transaction():
             self._db.execute("DELETE FROM nodes WHERE name = ?", [name])
             self._db.execute("DELETE FROM drains WHERE node = ?", [name])
-            self._db.execute("DELETE FROM logins WHERE node = ?", [name])
         self.nodes.pop(name, None)
         self.drains.pop(name, None)
-        for logins in self.members.values():
-            logins.pop(name, None)
 
     def add_member(self, account: str, now: float) -> None:
         if account not in self.members:
@@ -138,9 +136,9 @@ class Ledger:
     def lease_by_token(self, token: str) -> Lease | None:
         return next(self._leases("token = ?", token), None)
 
-    def history(self, limit: int) -> list[Lease]:
+    def history(self, limit: int) -> Iterator[Lease]:
         """The leases that ended last, newest first."""
-        return list(self._leases("ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit))
+        return self._leases("ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit)
 
     def last_lease_of(self, account: str, user: str) -> Lease | None:
         where = "account = ? AND user = ? AND ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT 1"

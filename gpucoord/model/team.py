@@ -17,7 +17,7 @@ class Caller:
         return full_name(self.account, self.user)
 
     def owns(self, lease: Lease) -> bool:
-        return (lease.account, lease.user) == (self.account, self.user)
+        return (lease.account, lease.owner) == (self.account, self.name)
 
     def may_manage(self, lease: Lease) -> bool:
         return self.is_admin or self.owns(lease)

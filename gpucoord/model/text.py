@@ -20,7 +20,7 @@ def commas(items: Iterable[object]) -> str:
 
 def full_name(account: str, user: str) -> str:
     """Anybody can set $GPU_USER, so it is never shown without the account."""
-    return user if user == account else f"{account}/{user}"
+    return user if user == account or user.startswith(f"{account}/") else f"{account}/{user}"
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

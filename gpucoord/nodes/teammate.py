@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,8 @@ from gpucoord.nodes.payload import gate as gate_program
 
 OLDEST_GATE = 1
 LOGOUT_S = 1  # for whatever a site does at logout to be done
-REFUSED_PAUSE_S = (60, 1800)  # or fail2ban would shut the coordinator out of the node
+# Between tries, by what went wrong. Frequent refusals would have fail2ban shut the coordinator out of the node.
+PAUSES_S = {LoginRefused: (60, 1800), LinkDown: (0.5, 10), Exception: (1, 1800)}
 log = logging.getLogger(__name__)
 
 
@@ -56,6 +58,7 @@ class TeammateGate:
     async def run(self) -> None:
         pause = 0.25
         while True:
+            began = time.monotonic()
             try:
                 async with _greeted(self.address) as (gate, _), asyncio.TaskGroup() as tasks:
                     await self.courier.begin(gate, tasks)
@@ -67,8 +70,8 @@ class TeammateGate:
                     log.error("%s's gate: unexpected failure", self.address.account, exc_info=error)
                 # A link that drops is no trouble until it cannot be made again.
                 self._failure = None if self.connected and isinstance(error, LinkDown) else self._explain(error)
-                shortest, longest = REFUSED_PAUSE_S if isinstance(error, LoginRefused) else (0.5, 10)
-                pause = max(shortest, min(2 * pause, longest))
+                shortest, longest = next(pauses for kind, pauses in PAUSES_S.items() if isinstance(error, kind))
+                pause = shortest if time.monotonic() - began > 60 else max(shortest, min(2 * pause, longest))
             self.connected = False
             self._coordinator.wake()
             await asyncio.sleep(pause)

@@ -191,3 +191,41 @@ def test_with_the_coordinator_down_status_reads_this_machine_and_logs_and_attach
     terminal.shows("n2$")
     terminal.type("exit")
     terminal.shows("session has closed")
+
+
+def test_waiting_on_a_node_with_no_ssh_of_ones_own_rides_out_a_restart(team):
+    bob = team.bob.on("n2")
+    only_passwords(bob)
+    team.ann.hold("--on", "n2", "-g", "2")
+    waiting = bob.spawn("gpu", "run", "--on", "n2", "--", "echo", "at last")
+    assert b"waits" in waiting.stderr.readline()
+    team.ann.gpu("serve", "--stop")
+    assert b"lost the coordinator" in waiting.stderr.readline()
+    assert f"ask {team.ann.name}" in bob.gpu("status", code=69).stderr
+    team.ann.restart_coordinator()
+    team.finish()
+    assert waiting.communicate()[0] == b"at last\n"
+    assert team.sshd_log("n1").count(f"authenticating user {bob.name}") == 1  # that `gpu status`
+
+
+def test_logins_outlive_a_ctrl_c_of_the_command_that_made_them(remote):
+    bob = remote.laptop
+    bob.join()
+    bob.log_out()
+    lease, terminal = remote.ann.hold(), bob.terminal()
+    terminal.type(f"sh -c 'gpu show {lease}; sleep 600'")
+    terminal.shows("running")
+    terminal.press("C-c")
+    terminal.wait_for_prompt()
+    only_passwords(bob)
+    bob.gpu("status")
+
+
+def test_a_laptops_own_user_name_is_not_taken_for_the_one_at_the_lab(site):
+    site.build(n1=1, n2=1, laptop=0).serve()
+    laptop = site.eve.on("laptop")
+    laptop.write(laptop.ssh / "id_ed25519", (site.bob.ssh / "id_ed25519").read_text())
+    assert f"gpu join {site.address}" in laptop.gpu("init", f"n2={site.bob.name}@n2", code=1).stderr
+    assert laptop.join("--ssh", f"{site.bob.name}@n1").stdout.count(f"ready as {site.bob.name}") == 2
+    for words in ("init", "node add n3", "node remove n2", "serve -d"):
+        assert f"ask {site.ann.name} to do that on n1" in laptop.gpu(*words.split(), code=77).stderr

@@ -1,5 +1,6 @@
 """Who may do what, and who is really on a GPU."""
 
+import json
 import os
 import sqlite3
 import subprocess
@@ -48,7 +49,7 @@ def test_no_variable_and_no_edited_request_gets_another_accounts_lease(team, mac
     assert team.bob.lease(lease) == before
 
     assert eve.gpu("run", "--", "id", "-un", env=disguise).stdout == f"{eve.name}\n"
-    assert f"{eve.name}/{bob}" in team.bob.gpu("history").stdout
+    assert [lease["user"] for lease in team.bob.json("history")] == [f"{eve.name}/{bob}"]
 
 
 def test_an_account_that_has_not_joined_gets_nothing_done_by_hand(team):
@@ -180,3 +181,16 @@ def test_a_teammates_export_lasts_where_their_processes_are_hidden(site):
     shell.kill()
     shell.wait()
     site.ann.reaches("1", "completed")
+
+
+def test_a_job_on_a_login_that_is_shared_with_the_coordinator_is_still_its_owners(site):
+    site.build(n1=1, n2=1).serve()
+    ann, bob = site.ann.on("n2"), site.bob
+    ann.prepend(ann.ssh / "authorized_keys", (bob.ssh / "authorized_keys").read_text())
+    bob.join("--ssh", f"n2={ann.name}@n2")
+    anns = site.ann.hold("--on", "n1")
+    you = json.loads(bob.gpu("run", "--on", "n2", "--", "gpu", "status", "--json").stdout)["you"]
+    assert you == {"account": bob.name, "user": bob.name, "admin": False}
+    assert ann.json("show")["id"] == anns
+    bob.gpu("leave")
+    site.ann.gpu("run", "--on", "n2", "--", "true")

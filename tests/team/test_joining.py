@@ -1,7 +1,10 @@
 """`gpu join` and `gpu leave`."""
 
+import contextlib
 import signal
+import sqlite3
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -206,7 +209,7 @@ def test_somebody_who_has_not_joined_gets_the_join_line_and_no_ledger(team):
         for words in ("", "run -- true", "init", "serve -d", "serve"):
             assert line in eve.gpu(*words.split(), code=69).stderr
         assert not eve.state.exists()
-    assert f"ask {team.ann.name}" in team.bob.gpu("serve", "-d", code=69).stderr
+    assert f"ask {team.ann.name}" in team.bob.gpu("serve", "-d", code=77).stderr
     team.eve.on("n2").gpu("serve", "-d", "--take-over")
 
 
@@ -224,8 +227,79 @@ def test_bad_addresses_name_the_fix(team):
     assert "not an address" in eve.gpu("join", "-y", "ann@-oProxyCommand=x", code=2).stderr
     assert "the nodes are n1, n2" in eve.join("--ssh", "n9=x", code=2).stderr
     assert "nothing to join" in team.ann.join().stderr
+    assert "-p 2222" in eve.gpu("join", "-y", f"{team.address}:22", code=2).stderr
     assert not eve.state.exists()
-    assert "--python n2=PATH" in eve.join("--python", "n2=/no/python").stdout
+    assert "--python n2=PATH" in eve.join("--python", "n2=/opt/nope").stdout
     team.bob.write(team.bob.state / "team.json", "{")
     assert "gpu join ADDRESS" in team.bob.gpu("status", code=1).stderr
     team.bob.join()
+
+
+def test_joining_again_from_a_shell_with_another_state_folder_loses_no_lease(team):
+    lease, elsewhere = team.bob.hold("--on", "n2"), {"XDG_STATE_HOME": team.bob.env["HOME"] + "/elsewhere"}
+    team.bob.on("n2").gpu("join", "-y", env=elsewhere)
+    team.bob.on("n2").gpu("run", "--on", "n2", "--", "true", env=elsewhere)
+    team.bob.gpu("run", "--on", "n2", "--", "true")
+    team.finish()
+    team.bob.gpu("wait", lease)
+
+
+def test_a_login_changes_only_by_name_and_other_machines_are_told(site):
+    site.build(people=("ann", "bob", "rob"), n1=1, n2=1, laptop=0).serve()
+    bob, laptop, rob = site.bob, site.bob.on("laptop"), site.rob.on("n2")
+    laptop.join()
+    rob.prepend(rob.ssh / "authorized_keys", (bob.ssh / "authorized_keys").read_text())
+    bob.prepend(bob.ssh / "config", f"Host n2\n  User {rob.name}")
+    assert f"n2  ready as {bob.name}" in bob.join().stdout
+    assert f"n2  ready as {rob.name}" in bob.join("--ssh", "n2=n2").stdout
+    assert "run `gpu join`" in laptop.gpu("run", "--on", "n2", "--", "true", code=1).stderr
+    laptop.join()
+    assert laptop.gpu("run", "--on", "n2", "--", "id", "-un").stdout == f"{rob.name}\n"
+
+
+def test_leave_forgets_no_node_and_a_node_that_comes_back_needs_no_new_join(site):
+    site.build(n1=1, n2=1, n3=1, laptop=0).serve(nodes=["n1", "n2"])
+    bob, laptop = site.bob, site.bob.on("laptop")
+    laptop.join()
+    for nodes in (["n1"], ["n1", "n2", "n3"]):
+        site.configure(nodes=nodes)
+        eventually(lambda nodes=nodes: [node["state"] for node in bob.status()["nodes"]] == ["up"] * len(nodes))
+    bob.gpu("run", "--on", "n2", "--", "true")
+    bob.join()
+    assert "no way to n3" in laptop.gpu("leave", code=1).stderr
+    site.ann.gpu("node", "remove", "n2")
+    eventually(lambda: len(bob.status()["nodes"]) == 2)
+    laptop.join()
+    laptop.gpu("leave")
+    assert not any("gpucoord" in (bob.on(name).ssh / "authorized_keys").read_text() for name in site.nodes)
+
+
+def test_of_two_who_share_a_login_the_last_to_leave_takes_the_gate(team):
+    bob, eve = team.bob.on("n2"), team.eve
+    bob.prepend(bob.ssh / "authorized_keys", (eve.ssh / "authorized_keys").read_text())
+    eve.join("--ssh", f"n2={bob.name}@n2")
+    assert bob.called(eve.name).status()["you"]["account"] == eve.name
+    team.ann.kill_coordinator()
+    assert "n2 keeps its gate" in eve.gpu("leave", "--force").stderr
+    team.ann.restart_coordinator()
+    team.bob.gpu("run", "--on", "n2", "--", "true")
+    team.bob.gpu("leave", "--account", eve.name, code=77)
+    team.ann.gpu("leave", "--account", eve.name)
+    assert eve.ask({"op": "preview", "request": {"kind": "shell"}})[0]["code"] == 77
+    team.bob.gpu("leave")
+    assert "gpucoord" not in (bob.ssh / "authorized_keys").read_text()
+
+
+def test_a_lease_whose_gate_is_gone_is_flagged_and_ends_when_its_node_has_rebooted(team):
+    lease = team.bob.hold("--on", "n2")
+    ledger = team.ann.home / Path(team.ann.status()["coordinator"]["ledger"]).relative_to(team.ann.env["HOME"])
+    team.bob.gpu("leave", "--force")
+    team.ann.gpu("serve", "--stop")
+    team.ann.restart_coordinator()
+    eventually(lambda: f"#{lease} cannot be watched" in team.ann.gpu().stdout)
+    assert f"gpu release --force {lease}" in team.ann.gpu("doctor", code=1).stdout
+    team.ann.gpu("serve", "--stop")
+    with contextlib.closing(sqlite3.connect(ledger)) as db, db:
+        db.execute("UPDATE nodes SET boot_id = 'an earlier one'")
+    team.ann.restart_coordinator()
+    assert team.ann.reaches(lease, "lost")["reason"] == "the node rebooted"

@@ -59,7 +59,7 @@ def test_what_is_committed_is_there_after_reopening(path):
         Ledger(db).commit([Change(live, "granted", (order,)), Change(past, "failed")], 0)
     with open_database(path, "here") as db:
         ledger = Ledger(db)
-        assert (ledger.live, ledger.history(9), list(ledger.outbox.values())) == ({1: live}, [past], [order])
+        assert (ledger.live, list(ledger.history(9)), list(ledger.outbox.values())) == ({1: live}, [past], [order])
     assert path.stat().st_mode & 0o777 == 0o600
 
 

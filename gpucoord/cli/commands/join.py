@@ -21,11 +21,12 @@ from typing import Any
 
 from gpucoord.cli.terminal import confirm, is_interactive, paint, say, wrap
 from gpucoord.client import membership
-from gpucoord.client.connection import NobodyListens, own_coordinator
-from gpucoord.client.joining import HOME, Joining
-from gpucoord.client.login import LoginNeeded, NodeLost
+from gpucoord.client.connection import Connection, NobodyListens, own_coordinator
+from gpucoord.client.invitation import call_on
+from gpucoord.client.joining import Joining
+from gpucoord.client.login import LoginNeeded, NodeLost, NoPython
 from gpucoord.config.read import NODE_NAME
-from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.errors import BadRequest, GpuError, Unreachable
 from gpucoord.model.text import commas
 
 TRIAL_S = 180
@@ -35,25 +36,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("address", metavar="ADDRESS", nargs="?", help="default: the team you have joined")
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     for flag, value, what in (("--ssh", "TARGET", "what follows `ssh`"), ("--python", "PATH", "a Python 3.8+")):
-        about = f"{what} for that node, or for HOST; may be repeated, and is remembered"
+        about = f"{what} for that node, or for HOST; may be repeated, and is kept once it works"
         parser.add_argument(flag, metavar=f"[NODE=]{value}", action="append", default=[], help=about)
 
 
 def run(args: argparse.Namespace) -> None:
     earlier = _joined(mending=args.address is not None)
     address = args.address or _default_address(earlier)
-    if not re.fullmatch(f"({membership.ACCOUNT}@)?{membership.HOSTNAME}", address):
-        raise BadRequest(f"{address!r} is not an address: write OWNER@HOST, as `gpu init` printed it")
+    if not re.fullmatch(f"({membership.ACCOUNT}@)?{membership.HOSTNAME}", address) or ":" in address:
+        raise BadRequest(f"{address!r} is not an address: write OWNER@HOST, and any port as --ssh '-p 2222 HOST'")
+    (home_ssh, ssh), (home_python, python) = _by_node(args.ssh), _by_node(args.python)
     try:
-        joining = Joining(address, earlier, _by_node(args.ssh), _by_node(args.python))
+        invitation = call_on(address, earlier, home_ssh, home_python)
     except LoginNeeded as error:
         raise LoginNeeded(f"{_in_this_terminal(error)}. For another login name, add --ssh LOGIN@HOST") from None
-    with joining.connection:
-        if joining.connection.is_own and joining.is_owner and not joining.connection.greeting.get("relayed"):
+    except Unreachable as error:
+        raise Unreachable(f"{error}{'' if '@' in address else '. The address is OWNER@HOST'}") from None
+    with invitation.connection as connection:
+        joining = Joining(invitation, earlier, ssh, python)
+        if connection.is_own and joining.is_owner and not connection.greeting.get("relayed"):
             say("this account runs the coordinator, so it has nothing to join here")
             return
         _ask(joining, args.yes)
-        _set_up(joining)
+        _set_up(joining, connection)
     if not shutil.which("gpu"):
         say('`gpu` is not on your PATH: add `export PATH="$HOME/.local/bin:$PATH"` to your shell\'s start-up file')
 
@@ -77,11 +82,12 @@ def _default_address(earlier: dict[str, Any] | None) -> str:
         raise BadRequest("say which team: `gpu join OWNER@HOST`. `gpu init` on its machine prints that line") from None
 
 
-def _by_node(options: list[str]) -> dict[str, str]:
+def _by_node(options: list[str]) -> tuple[str | None, dict[str, str]]:
+    """The value that names no node, and the others."""
     values = {}
     for option in options:
         name, equals, value = option.partition("=")
-        name, value = (name, value) if equals and NODE_NAME.fullmatch(name) else (HOME, option)
+        name, value = (name, value) if equals and NODE_NAME.fullmatch(name) else ("", option)
         try:
             is_usable = value.isprintable() and bool(shlex.split(value))
         except ValueError:
@@ -89,22 +95,19 @@ def _by_node(options: list[str]) -> dict[str, str]:
         if not is_usable:
             raise BadRequest(f"{option!r} is empty or badly quoted: write it like node02=robert@node02")
         values[name] = value
-    return values
+    return values.pop("", None), values
 
 
 def _ask(joining: Joining, yes: bool) -> None:
     team = joining.team
-    nodes = commas(
-        name if (where := node["address"]["hostname"]) == name else f"{name} ({where})"
-        for name, node in joining.nodes.items()
-    )
+    nodes = commas(_with_other_names(name, node["address"]) for name, node in joining.nodes.items())
     changes = ["note the team in ~/.local/state/gpucoord/team.json on this machine"]
     if not joining.is_owner:
         changes = [
             "copy the gate, a Python script, to ~/.local/state/gpucoord/gate",
             f"add one line to ~/.ssh/authorized_keys, which lets {membership.owner(team)}'s coordinator run that gate "
             "and nothing else. The gate starts and stops only what you submit",
-            f"{changes[0]}, on {membership.home(team)} and on each node",
+            f"{changes[0]}, on the coordinator's and on each node",
         ]
     say(f"joining {team['address']} as {team['account']}. This logs in to {nodes}, and will:")
     for change in changes:
@@ -117,14 +120,19 @@ def _ask(joining: Joining, yes: bool) -> None:
         raise GpuError("nothing was changed")
 
 
-def _set_up(joining: Joining) -> None:
+def _with_other_names(name: str, address: dict[str, Any]) -> str:
+    others = commas(each for each in dict.fromkeys([address["alias"], address["hostname"]]) if each != name)
+    return f"{name} ({others})" if others else name
+
+
+def _set_up(joining: Joining, connection: Connection) -> None:
     obstacles, failures = {}, {}
     for name in joining.nodes:
         try:
             obstacles[name] = joining.enrol(name)
         except GpuError as error:
             failures[name] = error
-    trials = joining.connection.call("prove", TRIAL_S) if obstacles else {}
+    trials = connection.call("prove", TRIAL_S) if obstacles else {}
     unwritten = joining.spread() if obstacles else {}
     width = max(map(len, joining.nodes)) + 2
     for name, facts in joining.nodes.items():
@@ -154,13 +162,13 @@ def _verdict(login: str, trial: dict[str, Any], obstacle: str | None) -> tuple[s
 
 
 def _advice(name: str, facts: dict[str, Any], error: GpuError) -> str:
-    if isinstance(error, NodeLost) and "python" in str(error).lower():
+    if isinstance(error, NoPython):
         return f"{error}. Add --python {name}=PATH; the coordinator uses {facts['python']}"
-    if isinstance(error, NodeLost | LoginNeeded):
+    if isinstance(error, NodeLost | LoginNeeded) and "has changed" not in str(error):
         return f"{_in_this_terminal(error)}. To say how to get there, add --ssh {name}=LOGIN@HOST"
     return str(error).removeprefix(f"{name}: ")
 
 
 def _in_this_terminal(error: GpuError) -> str:
     """`gpu doctor` logs in only to what has been joined."""
-    return str(error).replace("`gpu doctor`", "this command")
+    return str(error).replace("`gpu doctor`", "`gpu join` again")

@@ -6,6 +6,7 @@ reached, run it again later.
 Examples:
   gpu leave
   gpu leave --force -y
+  gpu leave --account bob
 """
 
 import argparse
@@ -15,10 +16,13 @@ from typing import Any
 from gpucoord.cli.terminal import confirm, is_interactive, say
 from gpucoord.client import joining, membership
 from gpucoord.client.access import NodeAccess
-from gpucoord.client.connection import Connection, reach
+from gpucoord.client.connection import reach
 from gpucoord.model.errors import GpuError, NotYours
+from gpucoord.model.protocol import WITH_TEAMS
 from gpucoord.model.text import commas
 from gpucoord.nodes.payload import files, host
+
+LATER = "On {}, run `gpu leave`, or delete the line of ~/.ssh/authorized_keys that ends in gpucoord-gate"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,52 +30,66 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="even with leases, or with the coordinator or a node out of reach"
     )
+    parser.add_argument("--account", metavar="NAME", help="for an admin: take somebody who is gone out of the team")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.account is not None:
+        with reach(may_prompt=True) as connection:
+            connection.check_versions(WITH_TEAMS)
+            connection.call("leave", account=args.account)
+        say(f"{args.account} is out of the team. Only their own `gpu leave` takes the key off their nodes")
+        return
     team = membership.load()
     if team is None:
         say("you have not joined a team from this machine")
         return
-    question = f"Leave {team['address']}, for everybody who uses the account {team['account']}?"
-    is_owner = team["account"] == membership.owner(team)
-    if is_interactive() and not args.yes and not is_owner and not confirm(question):
-        raise GpuError("nothing was changed")
-    shared = [] if is_owner else _tell_coordinator(args.force)
+    if team["account"] != membership.owner(team):
+        _tell_coordinator(team, args)
     places = [NodeAccess.joined(team, name) for name, node in team["nodes"].items() if node["has_gate"]]
-    left = []
+    left, is_shared_here = [], False
     for place in [*places, *filter(None, [joining.home_apart(team)])]:
-        if place.name in shared:
-            say(f"{place.name}: left as it is, because a teammate uses the same login there")
-            continue
         try:
-            place.log_in().ask("uninstall", "enrolment", team={key: team[key] for key in ("id", "address")})
+            if place.log_in().ask("uninstall", "enrolment", team=joining.identity(team)).get("is_shared"):
+                say(f"{place.name} keeps its gate, for a teammate who uses the same login there")
+                is_shared_here |= place.is_direct
         except GpuError as error:
             say(str(error))
             left.append(place.name)
     if left and not args.force:
         joining.save(team)  # which may have gone with a home that we share
         raise GpuError(f"{commas(left)} could not be cleaned: run `gpu leave` again later, or give up with --force")
-    if not any(place.is_direct and place.name in shared for place in places):
+    if not is_shared_here:
         files.remove(host.team_path())
-    by_hand = f". On {commas(left)}, delete the line of ~/.ssh/authorized_keys that ends in gpucoord-gate" * bool(left)
-    say(f"you have left {team['address']}{by_hand}")
+    say(f"you have left {team['address']}" + f". {LATER.format(commas(left))}" * bool(left))
 
 
-def _tell_coordinator(force: bool) -> list[str]:
-    """Returns the nodes whose gate a teammate still needs."""
-    shared: list[str] = []
-    try:
-        with reach(may_prompt=True) as connection, contextlib.suppress(NotYours):  # if it has forgotten us already
-            shared = _shared_nodes(connection)
+def _tell_coordinator(team: dict[str, Any], args: argparse.Namespace) -> None:
+    with contextlib.ExitStack() as stack:
+        try:
+            connection = stack.enter_context(reach(may_prompt=True))
+            _check_standing(team, connection.call("standing"))
+        except NotYours:  # it has forgotten us already
+            return
+        except GpuError as error:
+            if not args.force:
+                raise type(error)(f"{error}. To take the coordinator's key back all the same, add --force") from None
+            _ask(team, args)
+            say(f"{error}. So the coordinator still lists you, though it can no longer start or stop your work")
+        else:
+            _ask(team, args)
             connection.call("leave")
-    except GpuError as error:
-        if not force:
-            raise type(error)(f"{error}. To take its key off your nodes all the same, add --force") from None
-        say(f"the coordinator still lists you, and can no longer start or stop your work: {error}")
-    return shared
 
 
-def _shared_nodes(connection: Connection) -> list[str]:
-    nodes: dict[str, Any] = connection.call("standing")["nodes"]
-    return [name for name, node in nodes.items() if node["shared_with"]]
+def _check_standing(team: dict[str, Any], standing: dict[str, Any]) -> None:
+    team["account"] = standing["account"]  # on a shared login, the file may name a teammate's
+    if standing["leases"]:
+        raise GpuError(f"{team['account']} still has lease {commas(standing['leases'])}: release or wait first")
+    if unknown := [name for name, node in standing["nodes"].items() if node["has_gate"] and name not in team["nodes"]]:
+        raise GpuError(f"this machine knows no way to {commas(unknown)}, which you joined later: `gpu join` finds one")
+
+
+def _ask(team: dict[str, Any], args: argparse.Namespace) -> None:
+    question = f"Leave {team['address']}, for everybody who uses the account {team['account']}?"
+    if is_interactive() and not args.yes and not confirm(question):
+        raise GpuError("nothing was changed")

@@ -18,7 +18,7 @@ import signal
 from typing import Any
 
 from gpucoord.cli import describe
-from gpucoord.cli.choosing import implied_lease, lease_id, my_leases
+from gpucoord.cli.choosing import implied_lease, lease_id, my_leases, no_lease
 from gpucoord.cli.terminal import confirm, is_interactive, say
 from gpucoord.client.connection import connect
 from gpucoord.client.tracker import Tracker
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         trackers = [Tracker.find(connection, each, say, to_manage=True) for each in ids]  # a wrong id releases none
         leases = [tracker.lease for tracker in trackers]
         if not leases:
-            say("you have no lease")
+            say(no_lease())
         if is_interactive() and not args.yes:
             _ask_before_stopping(trackers)
         inside = os.environ.get("GPU_LEASE_ID")

@@ -14,7 +14,7 @@ import argparse
 
 from gpucoord.cli.terminal import say
 from gpucoord.cli.welcome import warn_of_logout
-from gpucoord.client import boot
+from gpucoord.client import boot, membership
 from gpucoord.client.connection import NobodyListens, own_coordinator
 from gpucoord.client.startup import refuse_second_ledger, start_at_boot, start_coordinator, stop_coordinator
 from gpucoord.config.paths import config_path
@@ -65,13 +65,16 @@ def _start(take_over: bool, must_be_here: bool = False) -> None:
             connection.require_same_machine()
         about = connection.call("status")["coordinator"]
     say(f"the coordinator {news} as {about['address']} (pid {about['pid']})")
+    if take_over and (team := membership.load()) and team["address"] != about["address"]:
+        say(f"your commands still go to {team['address']}, until you run `gpu leave --force`")
 
 
 def _stop() -> None:
     try:
         connection = own_coordinator()
     except NobodyListens:
-        say("no coordinator is running here")
+        team = membership.load()
+        say("no coordinator is running here" + (f"; only {team['address']} can stop your team's" if team else ""))
         return
     stop_coordinator(connection)
     say("the coordinator has stopped; running work carries on")

@@ -10,9 +10,12 @@ import contextlib
 import itertools
 import json
 import queue
+import re
 import socket
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from . import host, wire
@@ -32,6 +35,10 @@ class _Client:
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self.line.shutdown(socket.SHUT_RDWR)
+
+    def refuse(self, why: str) -> None:
+        with contextlib.suppress(OSError), self.line:
+            self.line.send(json.dumps({"error": why, "code": 69}).encode() + b"\n")
 
     def pass_requests_up(self) -> None:
         wire.send(client=self.number, data="", login=host.user_name(self.uid))
@@ -66,7 +73,8 @@ class Doorway:
             listener.close()
             holder = self._ask_holder()
             if holder.get("id") != self._greeting["id"]:
-                return str(holder.get("address", "which does not say whose it is"))
+                address = str(holder.get("address"))
+                return address if re.fullmatch(r"\w[\w.@-]*@[\w.-]+", address) else "ADDRESS"  # people will paste it
             # Our coordinator runs here, or our earlier probe has yet to notice that its link is gone.
             self._settled = not holder.get("relayed")
             return None
@@ -102,18 +110,27 @@ class Doorway:
             except OSError:  # out of descriptors, for now
                 time.sleep(0.1)
                 continue
-            if sum(other.uid == client.uid for other in list(self._clients.values())) < MOST_CALLS:
-                self._clients[number] = client
-                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
-            else:
-                refusal = {"error": f"your account has {MOST_CALLS} connections open here: end some", "code": 69}
-                with contextlib.suppress(OSError), client.line:
-                    client.line.send(json.dumps(refusal).encode() + b"\n")
+            if sum(other.uid == client.uid for other in list(self._clients.values())) >= MOST_CALLS:
+                client.refuse(f"your account has {MOST_CALLS} connections open here: end some")
+                continue
+            self._clients[number] = client
+            self._in_thread(client, partial(self._serve, client))
+
+    def _in_thread(self, client: _Client, work: Callable[[], None]) -> threading.Thread | None:
+        thread = threading.Thread(target=work, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            del self._clients[client.number]
+            client.refuse("the coordinator's account can start no more threads on this node: try again")
+            return None
+        return thread
 
     def _serve(self, client: _Client) -> None:
         client.answers.put(json.dumps(dict(self._greeting, relayed=True)).encode() + b"\n")
-        answering = threading.Thread(target=client.pass_answers_down, daemon=True)
-        answering.start()
+        answering = self._in_thread(client, client.pass_answers_down)
+        if not answering:
+            return
         client.pass_requests_up()
         client.hang_up()
         answering.join()

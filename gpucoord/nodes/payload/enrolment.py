@@ -4,6 +4,8 @@
     team.json       the team that was joined, and the way to each of its nodes
     gate/run        what the coordinator's key is held to
     gate/on.HOST    this host's node name and Python, since homes may be shared
+    gate/state.HOST where its leases' files are. It stays, or joining again would lose those that run
+    gate/for.NAME   a member who uses this login. The last to leave takes the gate away
     gate/gate.py    the gate
     gate/made       files that were not there before the key went in
 """
@@ -35,7 +37,9 @@ exec "$python" -I -S -X utf8 "${0%/*}/gate.py" "$node"
 """
 
 
-def vouch(node: str, cluster: str, listener: str, invitation: str, team: dict[str, str]) -> dict[str, Any]:
+def vouch(
+    node: str, cluster: str, listener: str, invitation: str, team: dict[str, str], may_replace: bool
+) -> dict[str, Any]:
     """Show the invitation at this node's socket, where the kernel tells the coordinator which account did."""
     _refuse_second_team(team)
     cluster = host.cluster_name(cluster)
@@ -47,27 +51,28 @@ def vouch(node: str, cluster: str, listener: str, invitation: str, team: dict[st
             return {"failed": "another account's coordinator manages it"}
         with line.makefile("rb") as answers:
             answers.readline()
-            line.sendall(json.dumps({"op": "vouch", "node": node, "invitation": invitation}).encode() + b"\n")
+            request = {"op": "vouch", "node": node, "invitation": invitation, "may_replace": may_replace}
+            line.sendall(json.dumps(request).encode() + b"\n")
             answer = json.loads(answers.readline() or '{"error": "the coordinator went away"}')
     if "error" in answer:
         return {"failed": answer["error"]}
     place = {"hostname": socket.gethostname(), "cluster": cluster, "login": host.user_name(os.getuid())}
-    return dict(place, state_dir=host.state_dir())
+    return dict(place, state_dir=_state_dir())
 
 
-def install_gate(node: str, gate: str, key: str) -> dict[str, Any]:
-    folder = os.path.join(host.team_dir(), "gate")
+def install_gate(node: str, account: str, gate: str, key: str) -> dict[str, Any]:
     os.makedirs(host.team_dir(), mode=0o700, exist_ok=True)
-    os.makedirs(folder, mode=0o700, exist_ok=True)
+    os.makedirs(_gate_path(), mode=0o700, exist_ok=True)
     settings = f"node={shlex.quote(node)}\npython={shlex.quote(sys.executable)}\nunset XDG_STATE_HOME\n"
-    if host.state_dir() != host.team_dir():
-        settings += f"export XDG_STATE_HOME={shlex.quote(os.path.dirname(host.state_dir()))}\n"
-    made = [
-        each for each in (authorized_keys.path(), os.path.dirname(authorized_keys.path())) if not os.path.lexists(each)
-    ]
-    files.write(os.path.join(folder, "made"), json.dumps(made), replace=False)
+    if _state_dir() != host.team_dir():
+        settings += f"export XDG_STATE_HOME={shlex.quote(os.path.dirname(_state_dir()))}\n"
+    keys = authorized_keys.path()
+    made = [each for each in (keys, os.path.dirname(keys)) if not os.path.lexists(each)]
+    files.write(_gate_path("made"), json.dumps(made), replace=False)
+    files.write(_gate_path(f"state.{socket.gethostname()}"), json.dumps(_state_dir()))
+    files.write(_gate_path(f"for.{account}"), "")
     for name, text in (("gate.py", gate), (f"on.{socket.gethostname()}", settings), ("run", LAUNCHER)):
-        files.write(os.path.join(folder, name), text)
+        files.write(_gate_path(name), text)
     try:
         authorized_keys.put(f"{GATE_OPTIONS} {_checked(key)}", GATE_LABEL)
     except PermissionError as error:
@@ -80,9 +85,10 @@ def remember_team(node: str, team: dict[str, Any]) -> dict[str, Any]:
     _refuse_second_team(team)
     earlier = _team_here()
     if earlier and earlier["id"] == team["id"]:
-        team["ssh"] = earlier["ssh"]
+        team["ssh"] = earlier["ssh"] if earlier["account"] == team["account"] else None
         for name, known in earlier["nodes"].items():
-            team["nodes"].setdefault(name, known).update(ssh=known["ssh"], via=known["via"])
+            if team["nodes"].setdefault(name, known)["login"] == known["login"]:
+                team["nodes"][name].update(ssh=known["ssh"], via=known["via"])
     os.makedirs(host.team_dir(), mode=0o700, exist_ok=True)
     files.write(host.team_path(), json.dumps(team, indent=2))
     return {}
@@ -92,15 +98,17 @@ def uninstall(node: str, team: dict[str, str]) -> dict[str, Any]:
     """The key goes first, so that it never leads to a missing file. Logs are the user's, and stay."""
     if _other_team(team):
         return {}
-    folder = os.path.join(host.team_dir(), "gate")
+    files.remove(_gate_path(f"for.{team['account']}"))
+    if glob.glob(glob.escape(_gate_path("for.")) + "*"):
+        return {"is_shared": True}
     authorized_keys.put(None, GATE_LABEL)
-    for path in files.read_json(os.path.join(folder, "made")) or ():
+    for path in files.read_json(_gate_path("made")) or ():
         with contextlib.suppress(OSError):
             if os.path.isdir(path):
                 os.rmdir(path)
             elif not os.path.getsize(path):
                 os.unlink(path)
-    for path in (folder, os.path.join(host.state_dir(), "lib")):
+    for path in (_gate_path(), os.path.join(host.state_dir(), "lib")):
         shutil.rmtree(path, ignore_errors=True)
     jobs = os.path.join(host.state_dir(), "jobs")
     for path in (*glob.glob(os.path.join(glob.escape(jobs), f"*.{node}.json")), host.team_path()):
@@ -115,6 +123,14 @@ def uninstall(node: str, team: dict[str, str]) -> dict[str, Any]:
 def add_own_key(node: str, key: str, label: str) -> dict[str, Any]:
     authorized_keys.put(f"no-agent-forwarding,no-X11-forwarding {_checked(key)}", label)
     return {"obstacle": authorized_keys.why_sshd_may_refuse()}
+
+
+def _gate_path(name: str = "") -> str:
+    return os.path.join(host.team_dir(), "gate", name)
+
+
+def _state_dir() -> str:
+    return str(files.read_json(_gate_path(f"state.{socket.gethostname()}")) or host.state_dir())
 
 
 def _other_team(team: dict[str, Any]) -> str | None:

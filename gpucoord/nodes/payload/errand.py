@@ -46,6 +46,8 @@ def stage(token: str, node: str, job: dict[str, Any], proof: Any, otherwise: str
         env = {name: value for name, value in env.items() if name not in OF_THE_MACHINE}
         env.update((name, os.environ[name]) for name in OF_THE_MACHINE if name in os.environ)
     env = dict({name: value for name, value in env.items() if name not in OF_THE_TERMINAL}, **job["extra_env"])
+    if job["account"] not in (None, host.user_name(os.getuid())):  # others may share this login
+        env["GPU_USER"] = env.get("GPU_USER") or job["account"]
 
     if not os.path.isdir(directory) or not os.access(directory, os.X_OK):
         return {"problem": f"there is no directory {directory} to enter"}
@@ -56,7 +58,7 @@ def stage(token: str, node: str, job: dict[str, Any], proof: Any, otherwise: str
         path = files.job_path(token, node)
         files.make_private_dir(os.path.dirname(path))
         kept = {key: job[key] for key in ("command", "umask", "foreground")}
-        files.write(path, json.dumps(dict(kept, directory=directory, env=env)))
+        files.write(path, json.dumps(dict(kept, directory=directory, env=env, user=job["env"].get("GPU_USER"))))
     return {"directory": directory, "shared": shared}
 
 

@@ -72,7 +72,7 @@ class Gate:
         if job is None and not (shell and self._is_own):
             raise ValueError(f"its job file is not on {self.node}")
         record = {"id": lease, "shell": not (job and job["command"]), "job": path, "started": started}
-        record.update(variables=variables, host=socket.gethostname(), user=job and job["env"].get("GPU_USER"))
+        record.update(variables=variables, host=socket.gethostname(), user=job and job.get("user"))
         try:
             files.make_private_dir(run.directory)
             session = tmux.unused_session_name(f"gpu-{lease:d}", token[:6])
@@ -126,7 +126,7 @@ def _warn(run: Run, text: str) -> None:
 def main(node: str, supervisor: str, cluster: str, coordinator: str | None) -> None:
     """The coordinator's own gate, which is sent down the link."""
     if coordinator:
-        notice.post(host.cluster_name(cluster), coordinator)
+        notice.keep_posted(host.cluster_name(cluster), coordinator)
     serve(Gate(node, supervisor, is_own=True), cluster=host.cluster_name(cluster), hostname=socket.gethostname())
 
 

@@ -10,14 +10,28 @@ import contextlib
 import glob
 import os
 import stat
+import threading
+import time
 
 from . import files
+
+RENEW_S = 86400  # systems clear /var/tmp of what is a few weeks old
 
 
 def post(cluster: str, address: str) -> None:
     """An empty address says that the machine is nobody's."""
     with contextlib.suppress(OSError):
         files.write(f"{_stem(cluster)}{os.getuid()}", address, mode=0o644)
+
+
+def keep_posted(cluster: str, address: str) -> None:
+    def renew() -> None:
+        while True:
+            time.sleep(RENEW_S)
+            post(cluster, address)
+
+    post(cluster, address)
+    threading.Thread(target=renew, daemon=True).start()
 
 
 def newest(cluster: str) -> tuple[int, str] | None:

@@ -86,7 +86,10 @@ def _answer(requests: queue.Queue[dict[str, Any]], reader: Reader, doorway: Door
         try:
             rival = doorway.claim()
             if rival:
-                raise DriverError(f"managed by another coordinator, {rival}: run `gpu serve --stop` there")
+                raise DriverError(
+                    f"managed by another coordinator: to use that one, `gpu join {rival}`; to replace it, "
+                    "its owner runs `gpu serve --stop`"
+                )
             with _only_reader(lock_name) as lock:
                 reader.smi.inherit = (lock,)
                 answer = {"reading": reader.read(request["let_go"])}
