@@ -52,7 +52,8 @@ def _log_in_and_dial(target: str, command: str, script: bytes, may_prompt: bool)
         raise Unreachable(
             f"on {target}, {last_line(complaint)}. Name a Python 3.8+ there with `gpu join --python PATH`"
         )
-    raise Unreachable(str(login.failure(complaint)))
+    failure = login.failure(complaint)
+    raise failure if isinstance(failure, Unreachable) else Unreachable(str(failure))
 
 
 def _try(command: list[str], script: bytes, stderr: int) -> tuple[Line, str] | None:

@@ -40,7 +40,7 @@ def test_the_wheel_plays_the_demo_outside_the_checkout_and_leaves_nothing(tmp_pa
     demo = subprocess.run([tmp_path / "env/bin/gpu", "demo"], cwd=home, env=env, capture_output=True, text=True)
 
     assert (demo.returncode, demo.stderr) == (0, ""), demo.stdout
-    for text in ("simulated", "unleased", "Waiting", "training on node02", "completed"):
+    for text in ("simulated", "unleased", "Waiting", "training on node02", "completed", ".whl && ", "gpu join "):
         assert text in demo.stdout
     lab_root = re.search(r"/tmp/gpulab-\w+", demo.stdout)[0]
     assert (os.path.exists(lab_root), leftovers(lab_root), list(home.iterdir())) == (False, [], [])
