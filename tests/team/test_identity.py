@@ -114,6 +114,7 @@ def test_a_token_reaches_the_job_and_nobody_else(team):
         for path in places_that_hold_it():
             assert f"/{bob.name}/.local/state/gpucoord/jobs/" in path
             team.ann.run("cat", path, code=1)
+            assert os.stat(path).st_mode & 0o777 == 0o600
         seen = [
             team.ann.run("ps", "-eww", "e").stdout,
             team.ann.run("sh", "-c", "cat /proc/*/cmdline", code=None).stdout,
