@@ -16,7 +16,7 @@ from gpucoord.coordinator.session import Session
 from gpucoord.coordinator.team import Origin
 from gpucoord.model.errors import BadRequest, GpuError, Unreachable
 from gpucoord.nodes.payload import host
-from gpucoord.nodes.payload.doorway import MOST_CALLS
+from gpucoord.nodes.payload.doorway import MOST_CALLS, TOO_MANY_CALLS
 from gpucoord.nodes.relay import LINK_LOST
 
 LONGEST_REQUEST = 65536
@@ -48,7 +48,7 @@ class Server:
         self._open[origin] += 1
         try:
             if self._open[origin] > MOST_CALLS:
-                raise Unreachable(f"your account has {MOST_CALLS} connections open here: end some")
+                raise Unreachable(TOO_MANY_CALLS)
             if origin.node is None:  # a node's probe has greeted its own
                 _send(writer, self._coordinator.greeting)
             with contextlib.closing(Session(self._coordinator, origin)) as session:

@@ -1,6 +1,7 @@
 """Who belongs, under which name on each node, and who a caller is."""
 
 import os
+import shlex
 from dataclasses import dataclass
 
 from gpucoord.coordinator.fleet import Fleet
@@ -27,7 +28,7 @@ class Team:
         self._ledger, self._config, self._fleet = ledger, config, fleet
         self.owner = host.user_name(os.getuid())
         self.invitations: dict[str, str] = {}  # whose each is, while their `gpu join` runs
-        self.join_line = f"gpu join {address}"
+        self.join_line = f"gpu join {shlex.quote(address)}"
 
     @property
     def accounts(self) -> list[str]:

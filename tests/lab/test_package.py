@@ -64,7 +64,7 @@ def test_everyday_commands_import_nothing_heavy(cluster):
         imports = cluster.run(sys.executable, "-X", "importtime", "-m", "gpucoord", *line.split()).stderr
         imported = set(re.findall(r"\| +(\w+)", imports))
         assert "gpucoord" in imported
-        assert not imported & {"asyncio", "asyncssh", "sqlite_utils", "sqlite3", "rich", "textual"}, line
+        assert not imported & {"asyncio", "asyncssh", "sqlite_utils", "sqlite3", "tomllib", "rich", "textual"}, line
 
 
 def test_every_verb_has_examples_that_parse():

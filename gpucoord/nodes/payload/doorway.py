@@ -22,6 +22,7 @@ from . import host, wire
 
 PATIENCE_S = 10
 MOST_CALLS = 256  # at once, for each account
+TOO_MANY_CALLS = f"your account has {MOST_CALLS} connections open here: end some"
 MOST_UNREAD = 4  # answers; a client reads each before it asks again
 
 
@@ -111,7 +112,7 @@ class Doorway:
                 time.sleep(0.1)
                 continue
             if sum(other.uid == client.uid for other in list(self._clients.values())) >= MOST_CALLS:
-                client.refuse(f"your account has {MOST_CALLS} connections open here: end some")
+                client.refuse(TOO_MANY_CALLS)
                 continue
             self._clients[number] = client
             self._in_thread(client, partial(self._serve, client))
