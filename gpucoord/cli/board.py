@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from gpucoord.cli import describe
+from gpucoord.cli import describe, queue_board
 from gpucoord.cli.terminal import Cell, clip, paint, table, wrap
 from gpucoord.model.text import commas, count
 
@@ -21,7 +21,6 @@ STYLES = {
     "unknown": "dim",
 }
 HOT_C = 85
-LONGEST_QUEUE = 20
 
 
 def draw(status: Json) -> list[str]:
@@ -45,7 +44,9 @@ def draw(status: Json) -> list[str]:
             lines += wrap(f"{describe.place(lease['gpus'])} (not seen)  {_holder(lease)}", "", "yellow")
         if lease.get("gate_trouble"):
             lines += wrap(f"#{lease['id']} cannot be watched or stopped: {lease['gate_trouble']}", "", "yellow")
-    lines += _queue([lease for lease in leases.values() if lease["state"] == "queued"])
+        if notice := describe.warning(lease):
+            lines += wrap(f"#{lease['id']} is {notice}", "", "yellow")
+    lines += queue_board.draw(status)
     free = sum(gpu["state"] == "free" for gpu in gpus)
     return [*lines, "", f"{free} of {count(len(gpus), 'GPU')} free"]
 
@@ -100,28 +101,9 @@ def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
 def _holder(lease: Json) -> str:
     held = commas(filter(None, [describe.rough(describe.held_s(lease) or 0), describe.time_left(lease)]))
     name = clip(lease["name"] or lease["kind"], 16)
+    held += ", preemptible" * lease.get("preemptible", False)
     state = None if lease["state"] == "running" else lease["state"]
     return f"#{lease['id']} {describe.owner(lease)} {name} ({state or held})"
-
-
-def _queue(waiting: list[Json]) -> list[str]:
-    if not waiting:
-        return []
-    shown = waiting[:LONGEST_QUEUE]
-    rows: list[list[Cell]] = [
-        [
-            f"#{lease['id']}",
-            describe.owner(lease),
-            count(lease["gpu_count"], "GPU"),
-            clip(lease["name"] or lease["kind"], 24),
-            f"for {describe.rough(describe.seconds_since(lease['submitted_at']))}",
-            lease["note"] or "",
-        ]
-        for lease in shown
-    ]
-    first, *others = table(rows, indent="  ")
-    lines = ["", paint("Waiting", "bold"), first, *wrap(shown[0]["reason"] or "", "    ", "dim"), *others]
-    return lines + [f"  and {len(waiting) - len(shown)} more"] * (len(waiting) > len(shown))
 
 
 def _model(gpu: Json) -> str:

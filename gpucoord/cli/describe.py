@@ -26,6 +26,28 @@ def local_time(moment: str, pattern: str = "%a %b %d %H:%M:%S") -> str:
     return local.strftime(pattern if local.year == datetime.now().year else f"{pattern} %Y")
 
 
+def full_time(moment: float) -> str:
+    """With its zone, for a time that somebody has just typed."""
+    return local_time(datetime.fromtimestamp(moment).astimezone().isoformat(), "%a %b %d %H:%M %Z")
+
+
+def warning(lease: Json) -> str | None:
+    """That its GPUs are about to be taken back."""
+    if not lease.get("reclaim_at"):
+        return None
+    left = rough(-seconds_since(lease["reclaim_at"]))
+    if lease["reclaim"] == "idle":
+        return f"empty and needed: it ends in {left} unless it is used, or kept with `gpu extend {lease['id']} 1h`"
+    return f"past its time and needed: it is stopped in {left}"
+
+
+def max_time(lease: Json) -> str | None:
+    limits = lease.get("max_time_s") or {}
+    if len(set(limits.values())) == 1 and lease["gpus"]:
+        return format_duration(max(limits.values()))
+    return ", ".join(f"{format_duration(seconds)} on {node}" for node, seconds in limits.items()) or None
+
+
 def rough(seconds: float) -> str:
     """A running time, to the minute once it has one."""
     return format_duration(seconds if seconds < 60 else round(seconds / 60) * 60)

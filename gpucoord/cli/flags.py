@@ -19,7 +19,7 @@ def add_request_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--strict", action="store_true", help="stop it at --time, even if it is still working")
     group.add_argument("--name", help="what to call it in `gpu status`")
     group.add_argument("--note", metavar="TEXT", help="a word for whoever reads `gpu status`")
-    group = parser.add_argument_group("when there is no room (default: wait in order)")
+    group = parser.add_argument_group("when there is no room (default: wait in the queue)")
     waiting = group.add_mutually_exclusive_group()
     waiting.add_argument("--no-wait", action="store_true", help="give up at once, with exit code 75")
     waiting.add_argument("--wait", metavar="TIME", help="give up after this long")

@@ -4,9 +4,10 @@ import contextlib
 import os
 import select
 import signal
+from typing import Any
 
 from gpucoord.cli import describe
-from gpucoord.cli.interrupts import Interrupted, on_interrupt
+from gpucoord.cli.interrupts import Interrupted, on_interrupt, raise_on_interrupt, withdrawn_if_interrupted
 from gpucoord.cli.keyboard import Keyboard
 from gpucoord.cli.requesting import exit_code_of
 from gpucoord.cli.terminal import say
@@ -19,20 +20,18 @@ from gpucoord.nodes.payload import wire
 
 def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     """Returns the job's exit code. If our terminal is lost we die, and the job goes on."""
-    with contextlib.suppress(NodeLost):  # its login may have lapsed while the request waited
-        tracker.node().log_in()
-    received = _stop_job_on_interrupt(tracker)
-    destinations = {wire.TERMINAL: 1 if os.isatty(1) else 2, wire.STDOUT: 1, wire.STDERR: 2}
-    try:
-        with keyboard.taken():
-            record = copy_output(tracker, destinations, follow=True, tell=say, drive=keyboard.connect)
-    except BrokenPipeError:
-        if not _ssh_session_was_cut():
-            _stop_job(tracker, signal.SIGTERM)  # nobody wants the rest
-            tracker.catch_up(lambda: False)
-        raise
-    except OSError as error:
-        raise GpuError(f"cannot write its output ({error.strerror}); it keeps running: gpu logs {tracker.id}") from None
+    while True:
+        received, record = _follow(tracker, keyboard)
+        if record.get("outcome") != "preempted":
+            break
+        raise_on_interrupt()
+        with withdrawn_if_interrupted(tracker):
+            if received:
+                raise Interrupted(received[0])
+            say(f"lease {tracker.id} was preempted, and starts again when there is room")
+            tracker.wait_for_restart(record["attempt"])
+        if not tracker.lease["gpus"] or tracker.files["attempt"] == record["attempt"]:
+            break
 
     tracker.catch_up(lambda: False)  # so that the next command sees it ended
     # As a shell would, tell of a crash or the OOM killer, and not of a Ctrl-C.
@@ -49,6 +48,24 @@ def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     if record["lost_bytes"] and not record["exit_code"]:
         raise GpuError("the job succeeded, but its output here is incomplete: free some disk on the node")
     return int(record["exit_code"])
+
+
+def _follow(tracker: Tracker, keyboard: Keyboard) -> tuple[list[int], dict[str, Any]]:
+    """One start of the job. Returns the signals that we got, and its exit record."""
+    with contextlib.suppress(NodeLost):  # its login may have lapsed while the request waited
+        tracker.node().log_in()
+    received, start = _stop_job_on_interrupt(tracker), tracker.files
+    destinations = {wire.TERMINAL: 1 if os.isatty(1) else 2, wire.STDOUT: 1, wire.STDERR: 2}
+    try:
+        with keyboard.taken():
+            return received, start | copy_output(tracker, destinations, follow=True, tell=say, drive=keyboard.connect)
+    except BrokenPipeError:
+        if not _ssh_session_was_cut():
+            _stop_job(tracker, signal.SIGTERM)  # nobody wants the rest
+            tracker.catch_up(lambda: False)
+        raise
+    except OSError as error:
+        raise GpuError(f"cannot write its output ({error.strerror}); it keeps running: gpu logs {tracker.id}") from None
 
 
 def _stop_job_on_interrupt(tracker: Tracker) -> list[int]:

@@ -50,8 +50,10 @@ class Keyboard:
         self._send_size()
         if is_first:
             self._reader.start()
-        elif not self._on_terminal[0] and self._reader.is_alive():
-            say("the job's standard input was closed when the link broke")
+        elif not self._reader.is_alive():
+            self._send(wire.END_OF_INPUT)  # a job that is started again has yet to hear of it
+        elif not self._on_terminal[0]:
+            say("the job's standard input was cut short, by a broken link or a new start")
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -59,6 +61,7 @@ class Keyboard:
         signal.signal(signal.SIGWINCH, lambda *_: self._send_size())
         signal.signal(signal.SIGTSTP, self._suspend)
         signal.signal(signal.SIGCONT, lambda *_: self._enter_raw_mode())
+        self._raw = self._on_terminal[0] and self._on_terminal[1]
         self._enter_raw_mode()
         try:
             yield

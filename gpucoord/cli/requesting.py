@@ -6,21 +6,29 @@ from typing import Any
 from gpucoord.cli import describe
 from gpucoord.cli.interrupts import withdrawn_if_interrupted
 from gpucoord.cli.terminal import print_json, say
+from gpucoord.client.prospects import advice_lines
 from gpucoord.client.submission import Submission
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import GpuError, NoRoom
-from gpucoord.model.request import Kind
-from gpucoord.model.text import printable
+from gpucoord.model.request import Kind, Request
+from gpucoord.model.text import count, printable
 from gpucoord.model.units import format_duration
 
 
 def report_dry_run(submission: Submission, as_json: bool) -> int:
-    outlook = submission.preview()
-    gpus = outlook["spots"][0] if outlook["spots"] else []
+    outlook, start_at = submission.preview(with_advice=True), submission.request.start_at
+    gpus, offers = outlook["spots"][0] if outlook["spots"] else [], outlook.get("offers", [])
+    lease = outlook.get("lease") or {"position": None, "eta": None}
     if as_json:
-        print_json({"starts_now": bool(gpus), "gpus": gpus, "reason": outlook["reason"], "eta": None})
+        prospect = {key: None if gpus else lease[key] for key in ("eta", "position")}
+        print_json({"starts_now": bool(gpus), "gpus": gpus, "reason": outlook["reason"], **prospect, "offers": offers})
+    elif gpus:
+        print(printable(f"would start now on {describe.place(gpus)}"))
+    elif start_at:
+        print(printable(f"from {describe.full_time(start_at)}, it would be {outlook['reason']}"))
     else:
-        print(printable(f"would start now on {describe.place(gpus)}" if gpus else f"would wait: {outlook['reason']}"))
+        print("\n".join(map(printable, [f"would wait: {outlook['reason']}", *advice_lines(lease, offers)])))
+    _tell_of_max_time("it", lease)
     _tell_of_other_directories(submission.other_directories)
     return NoRoom.exit_code if not gpus and submission.request.wait_s == 0 else 0
 
@@ -28,13 +36,18 @@ def report_dry_run(submission: Submission, as_json: bool) -> int:
 def submit_and_leave(submission: Submission, as_json: bool) -> int:
     """For -d: print the id once it has started or is known to be waiting."""
     tracker = submission.submit(say)
+    _tell_of_max_time(f"lease {tracker.id}", tracker.lease)
     with withdrawn_if_interrupted(tracker):
         if submission.request.wait_s == 0:
             tracker.wait_for(lambda: tracker.state != "queued")
         tracker.catch_up(lambda: tracker.blocked or tracker.state == "running", seconds=10)
     tracker.check_started()
-    if tracker.state == "queued":
+    if tracker.state == "queued" and submission.request.start_at and not tracker.lease["position"]:
+        _confirm_booking(tracker, submission)
+    elif tracker.state == "queued":
         say(f"lease {tracker.id} waits, and will start by itself: {tracker.lease['reason']}")
+        for line in (*advice_lines(tracker.lease, tracker.advice()["offers"]), *_terms_ahead(submission.request)):
+            say(line)
         _tell_of_other_directories(submission.other_directories)
     else:
         _announce(tracker, submission)
@@ -48,6 +61,7 @@ def submit_and_leave(submission: Submission, as_json: bool) -> int:
 def submit_and_wait(submission: Submission) -> Tracker:
     """For the foreground: returns once it has started."""
     tracker = submission.submit(say)
+    _tell_of_max_time(f"lease {tracker.id}", tracker.lease)
     with withdrawn_if_interrupted(tracker):
         tracker.wait_for_start()
         if submission.request.kind is not Kind.JOB or _has_news(tracker, submission):
@@ -62,11 +76,40 @@ def _announce(tracker: Tracker, submission: Submission) -> None:
     if request.time_s is not None:
         terms = f" for {format_duration(request.time_s)}"
         terms += "" if not request.strict else ", then it is stopped" if request.kind.has_session else ", then it ends"
+        terms += "; after that it is stopped if somebody needs its GPUs" * _may_be_stopped_in_overtime(request)
     elif request.kind is not Kind.JOB:
         terms = f", until released or empty for {format_duration(submission.outlook['empty_limit_s'])}"
     say(f"lease {tracker.id} has {describe.place(gpus)}{terms}")
     node = gpus[0]["node"]
     _tell_of_other_directories({name: path for name, path in submission.other_directories.items() if name == node})
+
+
+def _may_be_stopped_in_overtime(request: Request) -> bool:
+    return request.time_s is not None and request.kind.has_session and not request.strict
+
+
+def _terms_ahead(request: Request) -> list[str]:
+    if request.time_s is None or not request.kind.has_session:
+        return []
+    condition = " if somebody needs its GPUs" * _may_be_stopped_in_overtime(request)
+    return [f"once it has had {format_duration(request.time_s)}, it is stopped{condition}"]
+
+
+def _tell_of_max_time(subject: str, lease: dict[str, Any]) -> None:
+    if lease.get("max_time_s"):
+        say(f"{subject} is stopped after {describe.max_time(lease)}, whatever it is doing: that is the team's max_time")
+
+
+def _confirm_booking(tracker: Tracker, submission: Submission) -> None:
+    request, lease = submission.request, tracker.lease
+    window = f"from {describe.full_time(request.start_at or 0)} for {format_duration(request.time_s or 0)}"
+    say(f"lease {tracker.id}: {count(request.gpus, 'GPU')} {window}, {lease['reason']}")
+    if not lease["eta"]:
+        say("that may be in the way: you will be first in line, but work within its time is never stopped")
+    lapse = format_duration(submission.outlook["no_show_s"])
+    say(f"`gpu attach {tracker.id}` enters its shell then. It lapses if its GPUs are not used in the first {lapse}")
+    for line in _terms_ahead(submission.request):
+        say(line)
 
 
 def _tell_of_other_directories(directories: dict[str, str]) -> None:

@@ -26,6 +26,10 @@ GROUPS = {
         "wait": "wait for leases to end",
         "history": "list past leases",
     },
+    "When GPUs are short": {
+        "boost": "put somebody first in the queue until a deadline",
+        "simulate": "replay your history or a trace: what if there were one more node?",
+    },
     "Setting up": {
         "init": "check machines, write the config and start the coordinator",
         "join": "set up your access to a team's nodes",

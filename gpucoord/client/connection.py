@@ -52,6 +52,10 @@ class Connection:
     def knows_teams(self) -> bool:
         return bool(self.greeting.get("protocol", 1) >= protocol.WITH_TEAMS)
 
+    @property
+    def knows_queue(self) -> bool:
+        return bool(self.greeting.get("protocol", 1) >= protocol.WITH_QUEUE)
+
     def close(self) -> None:
         self._line.close()
 

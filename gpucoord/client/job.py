@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpucoord.model.request import MOST_STARTS
+
 
 @dataclass(frozen=True)
 class Job:
@@ -11,6 +13,7 @@ class Job:
     chdir: str | None = None
     env: dict[str, str] = field(default_factory=dict)  # on top of this process's
     foreground: dict[str, Any] | None = None  # the terminal of a `gpu run` that stays with it
+    preemptible: bool = False
 
     @property
     def directory(self) -> str | None:
@@ -50,7 +53,7 @@ class Job:
             "account": account,
             "umask": umask,
             "foreground": self.foreground,
-        }
+        } | ({"starts": MOST_STARTS} if self.preemptible else {})
 
 
 def _portable(text: str) -> str:

@@ -29,11 +29,12 @@ def copy_output(
     `drive` is handed each link as it opens, and what it sends there reaches the job.
     """
     offset, is_down = 0, False
+    node, files = tracker.node(), tracker.files  # a preempted job may have moved on by the time a link is back
     plain = None if os.isatty(destinations[wire.TERMINAL]) else _PlainNewlines()
     while True:
-        args = tracker.files | {"window": window, "offset": offset, "follow": follow, "drive": drive is not None}
+        args = files | {"window": window, "offset": offset, "follow": follow, "drive": drive is not None}
         try:
-            with contextlib.closing(tracker.node().start("output", **args)) as errand:
+            with contextlib.closing(node.start("output", **args)) as errand:
                 errand.answer()
                 is_down = False
                 if drive:
@@ -46,9 +47,7 @@ def copy_output(
                     wire.write_all(destinations[stream], plain(data) if plain and stream == wire.TERMINAL else data)
         except LoginNeeded as error:
             advice = f"Lease {tracker.id} carries on: `gpu logs {tracker.id} -f` in a terminal logs in again"
-            raise LoginNeeded(
-                f"the login to {tracker.node().name} has expired. {advice}" if offset else str(error)
-            ) from None
+            raise LoginNeeded(f"the login to {node.name} has expired. {advice}" if offset else str(error)) from None
         except NodeLost as error:
             if not follow:
                 raise

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from gpucoord.client.access import NodeAccess, NotJoined, node_here
@@ -38,8 +38,9 @@ class Submission:
         if job:
             self._stage(job, [spot[0]["node"] for spot in self.outlook["spots"]], dry_run)
 
-    def preview(self) -> dict[str, Any]:
-        outlook: dict[str, Any] = self._connection.call("preview", request=asdict(self.request))
+    def preview(self, with_advice: bool = False) -> dict[str, Any]:
+        advice = {"with_advice": True} if with_advice and self._connection.knows_queue else {}
+        outlook: dict[str, Any] = self._connection.call("preview", request=self._as_sent(), **advice)
         return outlook
 
     def submit(self, tell: Tell) -> Tracker:
@@ -68,9 +69,12 @@ class Submission:
         ready = self._staging.ready if self._staging else {}
         return {name: staged["directory"] for name, staged in ready.items() if not staged["shared"]}
 
+    def _as_sent(self) -> dict[str, Any]:
+        return self.request.for_coordinator(self._connection.knows_queue)
+
     def _submit(self, only_with_room: bool) -> Any:
         return self._connection.call(
-            "submit", token=self._token, request=asdict(self.request), only_with_room=only_with_room
+            "submit", token=self._token, request=self._as_sent(), only_with_room=only_with_room
         )
 
     def _confine_to(self, here: str | None) -> None:

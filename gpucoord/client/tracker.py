@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from gpucoord.client.access import NodeAccess
 from gpucoord.client.connection import Connection, how_to_start, reach
 from gpucoord.client.login import LoginNeeded
+from gpucoord.client.prospects import advice_lines
+from gpucoord.client.trail import Trail
 from gpucoord.model.errors import GpuError, NoRoom, NotYours, Unreachable
 
 Tell = Callable[[str], None]
@@ -82,7 +84,7 @@ class Tracker:
 
     @property
     def events(self) -> list[dict[str, Any]]:
-        """The trespasses and wrong GPUs on its record."""
+        """What its owner has been told."""
         return list(self._tracking.get("events", ()))
 
     @property
@@ -97,19 +99,26 @@ class Tracker:
     def node(self) -> NodeAccess:
         if not self._tracking["route"]:
             raise GpuError(f"lease {self.id} ran on {self.lease['gpus'][0]['node']}: `gpu node add` it again")
-        node = NodeAccess.of(self._tracking["route"], self._connection)
-        if not (other := self._tracking.get("other_login")):
-            return node
-        # The coordinator cannot read or enter a teammate's lease, so it cannot lend that to an admin.
-        node = node.as_other(other)
-        try:
-            node.prove_login()
-        except GpuError:
-            raise NotYours(
-                f"lease {self.id}'s output and session are private to {other} on {node.name}, and being an admin "
-                f"gives no login as {other}. Ask them; or with sudo, run this as {other} there"
-            ) from None
-        return node
+        return self._way_to(self._tracking["route"])
+
+    def earlier_starts(self) -> list[Trail]:
+        """Of a job that has been preempted, oldest first."""
+        run = {"id": self.id, "shell": False, "token": self._tracking["token"]}
+        return [
+            Trail(self._way_to(start["route"]), run | {"attempt": start["attempt"], "node": start["route"]["name"]})
+            for start in self._tracking.get("earlier", ())
+        ]
+
+    def advice(self) -> dict[str, Any]:
+        """Who it is behind, and what would start now. It is only advice, so it may be missing."""
+        with contextlib.suppress(GpuError):
+            if self.state == "queued" and self._connection.knows_queue:
+                return dict(self._connection.call("advise", lease=self.id))
+        return {"behind": [], "offers": []}
+
+    def wait_for_restart(self, attempt: int) -> None:
+        """After a preemption: until it runs again, or has ended."""
+        self.wait_for(lambda: self.files["attempt"] > attempt and self.state not in ("queued", "starting"))
 
     def wait_for(self, condition: Callable[[], object]) -> None:
         """Until the condition holds or the lease has ended."""
@@ -147,10 +156,27 @@ class Tracker:
     def close(self) -> None:
         self._connection.close()
 
+    def _way_to(self, route: dict[str, Any]) -> NodeAccess:
+        node = NodeAccess.of(route, self._connection)
+        if not (other := self._tracking.get("other_login")):
+            return node
+        # The coordinator cannot read or enter a teammate's lease, so it cannot lend that to an admin.
+        node = node.as_other(other)
+        try:
+            node.prove_login()
+        except GpuError:
+            raise NotYours(
+                f"lease {self.id}'s output and session are private to {other} on {node.name}, and being an admin "
+                f"gives no login as {other}. Ask them; or with sudo, run this as {other} there"
+            ) from None
+        return node
+
     def _tell_news(self) -> None:
         news = self.blocked or self.node_trouble
         if news and news != self._told and (not self._told or time.monotonic() - self._told_at > QUIET_S):
             self._tell(f"lease {self.id} waits: {news}")
+            for line in advice_lines(self.lease, [] if self._told else self.advice()["offers"]):
+                self._tell(line)
             self._told, self._told_at = news, time.monotonic()
 
     def _await_progress(self) -> None:

@@ -42,7 +42,9 @@ def remove_node(path: Path, name: str) -> None:
             kept.append(line)
         elif comment := re.match(r"""(?:[^#"']|"[^"]*"|'[^']*')*(#.*)""", line, re.DOTALL):
             kept.append(comment[1])
-    _save(path, "".join(kept), encoding, replace(before, nodes=tuple(n for n in before.nodes if n.name != name)))
+    nodes = tuple(node for node in before.nodes if node.name != name)
+    limits = {each: quota for each, quota in before.quotas.nodes.items() if each != name}
+    _save(path, "".join(kept), encoding, replace(before, nodes=nodes, quotas=replace(before.quotas, nodes=limits)))
 
 
 def _opens_node(line: str, name: str) -> bool:

@@ -1,19 +1,17 @@
 """From the config file to `Settings`."""
 
 import codecs
-import os
 import re
-import shlex
 import socket
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gpucoord.config.keys import KEYS, LIMITS, NAMED
 from gpucoord.model.errors import BadRequest
-from gpucoord.model.settings import LOCAL, CoordinatorSettings, NodeSpec, Policy, Settings
-from gpucoord.model.text import commas, nearest
-from gpucoord.model.units import parse_duration, parse_size
+from gpucoord.model.settings import LOCAL, CoordinatorSettings, NodeSpec, Policy, Quota, Quotas, Settings
+from gpucoord.model.text import nearest
+from gpucoord.policy.quotas import check_consistent
 
 NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
@@ -54,23 +52,36 @@ def parse(text: str) -> Settings:
     except tomllib.TOMLDecodeError as error:
         raise BadRequest(f'not valid TOML: {error}. Text and times need plain quotes, as in poll = "2s"') from None
     _check_keys(document, [*KEYS, "hooks"], "")
-    tables = {name: _read_table(document.get(name, {}), name, name) for name in ("coordinator", "policy")}
-    unused = [f"{name}.{key}" for name, table in tables.items() for key in table if key in RESERVED]
-    in_effect = {name: {k: v for k, v in table.items() if k not in RESERVED} for name, table in tables.items()}
-    for user, table in _table(document.get("users", {}), "users").items():
-        _read_table(table, "users", f"users.{user}")
+    coordinator, policy = (_read_table(document.get(name, {}), name, name) for name in ("coordinator", "policy"))
+    nodes, users, groups = (
+        {
+            name: _read_table(table, kind, f"{kind}.{name}")
+            for name, table in _table(document.get(kind, {}), kind).items()
+        }
+        for kind in NAMED
+    )
+    quotas = Quotas(_quotas(users), _quotas(groups), _quotas(nodes))
+    check_consistent(Policy(**policy), quotas)
+    unused = [f"users.{name}.slack" for name, table in users.items() if "slack" in table]
     return Settings(
-        CoordinatorSettings(**in_effect["coordinator"]),
-        Policy(**in_effect["policy"]),
-        tuple(_read_node(name, table) for name, table in _table(document.get("nodes", {}), "nodes").items()),
-        (*unused, *(name for name in ("users", "hooks") if name in document)),
+        CoordinatorSettings(**coordinator),
+        Policy(**policy),
+        tuple(_node(name, table) for name, table in nodes.items()),
+        quotas,
+        (*unused, *["hooks"] * ("hooks" in document)),
     )
 
 
-def _read_node(name: str, table: object) -> NodeSpec:
+def _node(name: str, table: dict[str, Any]) -> NodeSpec:
     if not NODE_NAME.fullmatch(name):
         raise BadRequest(f"{name!r} cannot name a node: use letters, digits and _.- and put the address in `ssh`")
-    return NodeSpec(name, **{"ssh": name} | _read_table(table, "nodes", f"nodes.{name}"))
+    return NodeSpec(name, **{"ssh": name} | {key: value for key, value in table.items() if key not in LIMITS})
+
+
+def _quotas(tables: dict[str, dict[str, Any]]) -> dict[str, Quota]:
+    known = vars(Quota())
+    found = {name: {key: table[key] for key in table if key in known} for name, table in tables.items()}
+    return {name: Quota(**values) for name, values in found.items() if values}
 
 
 def _read_table(table: object, kind: str, where: str) -> dict[str, Any]:
@@ -87,7 +98,7 @@ def _read_table(table: object, kind: str, where: str) -> dict[str, Any]:
 
 def _table(value: object, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        example = f"{where}.NAME" if where in ("nodes", "users") else where
+        example = f"{where}.NAME" if where in NAMED else where
         raise BadRequest(f"{where} must be a table: start it with a line [{example}]")
     return value
 
@@ -97,74 +108,6 @@ def _check_keys(table: dict[str, Any], known: list[str], prefix: str) -> None:
         if key in known:
             continue
         if home := next((kind for kind, keys in KEYS.items() if key in keys), None):
-            header = f"{home}.NAME" if home in ("nodes", "users") else home
+            header = f"{home}.NAME" if home in NAMED else home
             raise BadRequest(f"unknown key {prefix + key!r}: `{key}` belongs under [{header}]")
         raise BadRequest(f"unknown key {prefix + key!r}: the nearest known one is `{nearest(key, known, cutoff=0)}`")
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or not value.isprintable():
-        raise BadRequest(f"expected a line of text in quotes, not {value!r}")
-    return value.strip()
-
-
-def _texts(value: object) -> tuple[str, ...]:
-    if not isinstance(value, list):
-        raise BadRequest(f'expected a list, as in ["one", "two"], not {value!r}')
-    return tuple(map(_text, value))
-
-
-def _duration(at_least: float = 0) -> Callable[[object], float]:
-    def read(value: object) -> float:
-        seconds = parse_duration(str(value))
-        if seconds < at_least:
-            raise BadRequest(f"{value} is too short: make it {at_least:g}s or more")
-        return seconds
-
-    return read
-
-
-def _ssh_target(value: object) -> str:
-    try:
-        shlex.split(_text(value))
-    except ValueError as error:
-        raise BadRequest(f"{error}: write it as you would after `ssh`") from None
-    return _text(value)
-
-
-def _probe(value: object) -> str:
-    choices = ("auto", "nvml", "smi")
-    if _text(value).lower() not in choices:
-        raise BadRequest(f"{value!r} is not one of {commas(choices)}")
-    return _text(value).lower()
-
-
-def _absolute_path(value: object) -> str:
-    path = os.path.expanduser(_text(value))
-    if not os.path.isabs(path):
-        raise BadRequest(f"{value!r} is relative: start it with / or ~/")
-    return path
-
-
-def _weight(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
-        raise BadRequest(f"expected a number above zero, not {value!r}")
-    return value
-
-
-KEYS: dict[str, dict[str, Callable[[object], object]]] = {
-    "coordinator": {"poll": _duration(0.1), "timeout": _duration(1), "ledger": _absolute_path, "admins": _texts},
-    "nodes": {"ssh": _ssh_target, "probe": _probe, "python": _text},
-    "policy": {
-        "kill_after": _duration(),
-        "empty_limit": _duration(),
-        "ignore_processes": _texts,
-        "ignore_memory": lambda value: parse_size(str(value)),
-        "half_life": _duration(),
-        "idle_after": _duration(),
-        "grace": _duration(),
-    },
-    "users": {"weight": _weight, "slack": _text},
-}
-# Accepted, so that a config written for a team loads; `gpu doctor` says that they have no effect.
-RESERVED = {"half_life", "idle_after", "grace"}

@@ -11,8 +11,12 @@ from gpucoord.coordinator.session import Session
 from gpucoord.ledger.file import back_up
 from gpucoord.ledger.ledger import WHOLE_NODE
 from gpucoord.model.errors import BadRequest
+from gpucoord.model.request import LONGEST_LABEL
+from gpucoord.model.team import Boost
 from gpucoord.model.text import commas
+from gpucoord.model.units import LONGEST_S
 from gpucoord.nodes.payload import procs
+from gpucoord.policy.quotas import names_of
 
 
 async def drain(session: Session, node: str, index: int | None, note: str | None) -> None:
@@ -34,6 +38,26 @@ async def resume(session: Session, node: str, index: int | None) -> None:
     session.fleet.pollers[node].outdate()
 
 
+async def boost(session: Session, user: str, until: int | float | None, note: str | None) -> None:
+    """With no `until`, it ends a boost."""
+    caller, now = session.admin("boost somebody"), time.time()
+    snapshot = session.coordinator.snapshot(now)
+    if until is None:
+        if user not in [each.name for each in snapshot.boosts]:
+            raise BadRequest(f"{user!r} has no boost: `gpu status` lists those there are")
+    elif not now < until <= now + LONGEST_S or len(note or "") > LONGEST_LABEL:
+        raise BadRequest(
+            f"a boost ends in the future, within 3650d, and its note has at most {LONGEST_LABEL} characters"
+        )
+    else:
+        owners = (*session.team.accounts, *snapshot.history.people, *(lease.owner for lease in snapshot.leases))
+        known = sorted({name for owner in (*owners, *snapshot.quotas.users) for name in names_of(owner)})
+        if user not in known:
+            raise BadRequest(f"nobody here is called {user!r}; the names are {commas(known)}")
+    session.ledger.set_boost(Boost(user, until or now, caller.name, note), now)
+    session.coordinator.cycle()
+
+
 async def backup(session: Session, path: str, overwrite: bool) -> None:
     session.require_owner("copy the ledger")
     await asyncio.to_thread(back_up, session.coordinator.ledger_path, Path(path), overwrite)
@@ -45,7 +69,7 @@ async def shutdown(session: Session) -> str:
     return procs.identify(os.getpid())
 
 
-OPERATIONS = (drain, resume, backup, shutdown)
+OPERATIONS = (drain, resume, boost, backup, shutdown)
 
 
 async def _target(session: Session, name: str, index: int | None) -> tuple[str, str]:

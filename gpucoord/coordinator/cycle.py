@@ -11,19 +11,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gpucoord.coordinator.accounts import Accounts
+from gpucoord.coordinator.announcer import Announcer
 from gpucoord.coordinator.fleet import Fleet
 from gpucoord.coordinator.gates import Gates
 from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.coordinator.observations import Observations
 from gpucoord.coordinator.team import Origin, Team
 from gpucoord.ledger.ledger import Ledger
-from gpucoord.model.errors import GpuError
-from gpucoord.model.lease import Lease, Slot, State
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.lease import Lease, Slot
 from gpucoord.model.orders import Change, Order, Outcome, Report
+from gpucoord.model.settings import Quotas
 from gpucoord.model.snapshot import Node, Snapshot
 from gpucoord.nodes.payload import host, notice
 from gpucoord.policy import steps
-from gpucoord.policy.incidents import find_incidents
-from gpucoord.policy.plan import Wait, plan
+from gpucoord.policy.outlook import Outlook
+from gpucoord.policy.plan import plan
+from gpucoord.policy.quotas import check_guarantees_fit, without_guarantees
 
 TICK_S, QUEUE_TICK_S = 1.0, 0.25
 RECONNECT_GRACE_S = 30  # for waiting clients to find us again, after our restart or their link's
@@ -37,12 +42,13 @@ class Coordinator:
         self.team = Team(ledger, config, self.fleet, greeting["address"])
         self.gates = Gates(ledger, self.fleet, self.team, Path(f"{path}.key"), self)
         self.relayed: asyncio.Queue[tuple[socket.socket, Origin]] = asyncio.Queue()  # clients, for the server
-        self._incidents: set[tuple[int, str]] = set()  # those that go on, and are logged
+        self.announcer = Announcer(ledger, self.commit, time.time())
+        self._accounts, self._seen = Accounts(ledger, time.time()), Observations()
         self._notice: tuple[str, float] | None = None
-        self.waits: dict[int, Wait] = {}
+        self.outlook = Outlook(plan(Snapshot((), ()), time.time()))  # of the last cycle
+        self.quota_problem: str | None = None
         self.ledger_problem: str | None = None
         self._reports: dict[str, Report] = {}
-        self._empty_since: dict[int, float] = {}
         self._attendants: Counter[int] = Counter()
         self._deserted = {
             lease.id: time.time() + RECONNECT_GRACE_S for lease in ledger.live.values() if lease.request.attended
@@ -60,10 +66,11 @@ class Coordinator:
                     log.exception("a cycle failed")
                     await asyncio.sleep(5 * TICK_S)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(QUEUE_TICK_S if self.waits else TICK_S):
+                    async with asyncio.timeout(QUEUE_TICK_S if self.outlook.plan.queue.is_in_use else TICK_S):
                         await self._woken.wait()
         finally:
             self._stopped = True
+            self._accounts.save(time.time())
             await asyncio.gather(self.fleet.close(), self.gates.close())
 
     def cycle(self) -> None:
@@ -75,8 +82,9 @@ class Coordinator:
         result = plan(snapshot, now)
         with contextlib.suppress(GpuError):  # nothing changed, so the next cycle plans the same again
             self.commit(result.changes, now)
-            self._log_incidents(snapshot, now)
-        self.waits = result.waits
+            self.announcer.follow(result)
+        self._accounts.meter(result.queue.by_hand, now)
+        self.outlook = Outlook(result)
         for name in result.reread:
             self.fleet.pollers[name].reread()
         self.gates.summon(result.summon)
@@ -96,29 +104,43 @@ class Coordinator:
             replace(node, team={account: self.gates.access(account, node.name) for account in accounts})
             for node in self.fleet.nodes(settings.policy)
         )
-        self._track_emptiness(nodes, now)
-        return Snapshot(nodes, leases, settings.policy, self._reports, self._empty_since, self._deserted)
+        self._seen.follow(leases, nodes, now)
+        return Snapshot(
+            nodes,
+            leases,
+            settings.policy,
+            self._reports,
+            deserted=self._deserted,
+            holds=self.outlook.plan.standing_holds,
+            quotas=self._usable_quotas(nodes),
+            boosts=tuple(boost for boost in self.ledger.boosts.values() if boost.until > now),
+            history=self._accounts.history(settings.policy.half_life, now),
+            **vars(self._seen),
+        )
 
     def commit(self, changes: Sequence[Change], now: float) -> None:
         """Put changes on disk, and only then let nodes hear of them."""
         if not changes:
             return
         freed = {slot.uuid for change in changes for slot in self._slots_given_back(change)}
+        spans = self._accounts.spans_ended_by(changes, now)
         try:
-            self.ledger.commit(changes, now)
+            self.ledger.commit(changes, now, spans)
         except GpuError as error:
             if self.ledger_problem != str(error):
                 log.error("%s", error)
             self.ledger_problem = str(error)
             raise
         self.ledger_problem = None
+        self._accounts.learn(spans, [change.lease for change in changes])
+        self._seen.freed_at.update(dict.fromkeys(freed, now))
         for change in changes:
             log.info("lease %d: %s %s", change.lease.id, change.event, change.detail or change.lease.reason or "")
             if change.lease.ended:
                 self._reports.pop(change.lease.token, None)
                 self._deserted.pop(change.lease.id, None)
             if change.event == "extended":
-                self._empty_since.pop(change.lease.id, None)
+                self._seen.empty_since.pop(change.lease.id, None)
         self.gates.deliver_orders()
         for poller in self.fleet.pollers.values():
             poller.courier.deliver_orders()
@@ -149,13 +171,16 @@ class Coordinator:
         before = self.ledger.live.get(change.lease.id)
         return before.gpus if before and not change.lease.holding else ()
 
-    def _track_emptiness(self, nodes: Sequence[Node], now: float) -> None:
-        empty = {gpu.uuid for node in nodes for gpu in node.gpus if gpu.empty}
-        self._empty_since = {
-            lease.id: self._empty_since.get(lease.id, now)
-            for lease in self.ledger.live.values()
-            if lease.state is State.RUNNING and all(slot.uuid in empty for slot in lease.gpus)
-        }
+    def _usable_quotas(self, nodes: Sequence[Node]) -> Quotas:
+        """Guarantees that cannot all be kept are refused together, and the other quotas stand."""
+        quotas, self.quota_problem = self.config.settings.quotas, None
+        try:
+            if all(node.gpus for node in nodes):
+                check_guarantees_fit(quotas, sum(len(node.whole_gpus) for node in nodes))
+        except BadRequest as error:
+            self.quota_problem = f"no guarantee is in force: {error}"
+            return without_guarantees(quotas)
+        return quotas
 
     def _report_for_silent_gates(self, now: float) -> None:
         """A reboot is proof enough, where a teammate's gate cannot be asked how the lease ended."""
@@ -165,15 +190,6 @@ class Coordinator:
                 self._reports[lease.token] = Report(
                     lease.token, lease.attempt, Outcome.LOST, now, detail="the node rebooted"
                 )
-
-    def _log_incidents(self, snapshot: Snapshot, now: float) -> None:
-        """Each once, also across restarts."""
-        current = {(each.lease.id, each.text): each.kind for each in find_incidents(snapshot, now)}
-        for lease_id, text in sorted(current.keys() - self._incidents):
-            kind, lease = current[lease_id, text], self.ledger.live.get(lease_id)
-            if lease and all(event["detail"] != text for event in self.ledger.events(lease_id, [kind])):
-                self.commit([steps.note_incident(lease, kind, text)], now)
-        self._incidents = set(current)
 
     def _post_notice(self) -> None:
         """Somebody who works alone keeps nobody else from starting a coordinator when theirs is not running."""

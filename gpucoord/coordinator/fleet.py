@@ -121,4 +121,4 @@ class Fleet:
             self._logged_state[name] = state
             log.info("node %s: %s %s", name, state, printable(detail or ""))
             with contextlib.suppress(GpuError):
-                self._ledger.log_node_event(name, f"node_{state}", detail, time.time())
+                self._ledger.log_event(name, f"node_{state}", detail, time.time())

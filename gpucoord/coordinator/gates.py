@@ -14,6 +14,7 @@ from gpucoord.nodes.courier import Dispatcher
 from gpucoord.nodes.teammate import GateAddress, TeammateGate
 
 LINGER_S = 10  # a sweep's next job is usually this close behind
+GATES_WITHOUT_RESTARTS = "0.2."
 Pair = tuple[str, str]  # an account and a node
 
 
@@ -72,7 +73,10 @@ class Gates:
         if login is None:
             return Access(None, f"{account} has not joined it: `gpu join` does that")
         gate = self._open[account, node][0] if (account, node) in self._open else None
-        return Access(login.name, login.problem or self.trouble(account, node), bool(gate and gate.connected))
+        can_restart = not (login.gate_version or "").startswith(GATES_WITHOUT_RESTARTS)
+        return Access(
+            login.name, login.problem or self.trouble(account, node), bool(gate and gate.connected), can_restart
+        )
 
     async def close(self) -> None:
         tasks = [task for _, task in self._open.values()]

@@ -7,17 +7,21 @@ from typing import Any
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.reading import Process
 from gpucoord.model.snapshot import Gpu, GpuState, Node
+from gpucoord.model.team import Boost
+from gpucoord.model.units import HOUR
 from gpucoord.policy.incidents import Incident
-from gpucoord.policy.plan import Wait
+from gpucoord.policy.outlook import Outlook
+from gpucoord.policy.shares import Shares
 
 NO_TMUX = "tmux is not installed, so nothing can be started there"
 
 
 def lease_view(
-    lease: Lease, waits: Mapping[int, Wait], incidents: Iterable[Incident] = (), gate_trouble: str | None = None
+    lease: Lease, outlook: Outlook, incidents: Iterable[Incident] = (), gate_trouble: str | None = None
 ) -> dict[str, Any]:
-    request = lease.request
-    wait = waits.get(lease.id) if lease.state is State.QUEUED else None
+    request, is_queued = lease.request, lease.state is State.QUEUED
+    place = outlook.place(lease.id) if is_queued else None
+    is_booked_clear = is_queued and not place and outlook.is_waiting(lease.id) and not outlook.in_the_way(lease.id)
     return {
         "id": str(lease.id),
         "user": lease.user,
@@ -31,22 +35,45 @@ def lease_view(
         "time_s": request.time_s,
         "strict": request.strict,
         "overtime": lease.overtime,
-        "submitted_at": _iso(lease.submitted_at),
-        "started_at": _iso(lease.started_at),
-        "expires_at": _iso(lease.expires_at),
-        "ended_at": _iso(lease.ended_at),
+        "preemptible": request.preemptible,
+        "max_time_s": {node: seconds for node, seconds in request.max_time.items() if lease.node in (None, node)},
+        "submitted_at": iso(lease.submitted_at),
+        "booked_at": iso(request.start_at),
+        "started_at": iso(lease.started_at),
+        "expires_at": iso(lease.expires_at),
+        "ended_at": iso(lease.ended_at),
         "exit_code": lease.exit_code,
         "signal": lease.signal,
-        "reason": wait.reason if wait else lease.reason,
-        "position": wait.position if wait else None,
-        "eta": None,
+        "reason": outlook.reason(lease.id) if is_queued else lease.reason,
+        "position": place and place.position,
+        "tier": place and place.tier.name.lower(),
+        "eta": iso(place.eta if place else request.start_at if is_booked_clear else None),
+        "reclaim": lease.reclaim,
+        "reclaim_at": iso(lease.reclaim_at),
         "gate_trouble": gate_trouble,
         "incidents": [_incident_view(each) for each in incidents if each.lease.id == lease.id],
     }
 
 
+def boost_view(boost: Boost) -> dict[str, Any]:
+    return {"user": boost.name, "until": iso(boost.until), "by": boost.by, "note": boost.note}
+
+
+def shares_view(shares: Shares) -> list[dict[str, Any]]:
+    return [
+        {
+            "user": owner,
+            "weight": share.weight,
+            "gpu_hours": round(share.used / HOUR, 4),
+            "used": round(shares.standing(owner) * shares.entitled(owner), 4),
+            "entitled": round(shares.entitled(owner), 4),
+        }
+        for owner, share in sorted(shares.of.items())
+    ]
+
+
 def event_view(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {**row, "at": _iso(row["at"])}
+    return {**row, "at": iso(row["at"])}
 
 
 def _incident_view(incident: Incident) -> dict[str, Any]:
@@ -89,5 +116,5 @@ def _gpu_view(gpu: Gpu, holder: Lease | None) -> dict[str, Any]:
     }
 
 
-def _iso(moment: float | None) -> str | None:
+def iso(moment: float | None) -> str | None:
     return None if moment is None else datetime.fromtimestamp(moment).astimezone().isoformat(timespec="milliseconds")

@@ -4,18 +4,19 @@ import contextlib
 import json
 import sqlite3
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
 from sqlite_utils import Database
 
+from gpucoord.ledger.rows import read_leases, write_lease
 from gpucoord.model.errors import GpuError
-from gpucoord.model.lease import Lease, Slot, State
+from gpucoord.model.history import Span
+from gpucoord.model.lease import Lease
 from gpucoord.model.orders import Change, Order
 from gpucoord.model.reading import GpuReading
-from gpucoord.model.request import Request
 from gpucoord.model.settings import NodeSpec
-from gpucoord.model.team import Login
+from gpucoord.model.team import Boost, Login
 
 WHOLE_NODE = ""
 
@@ -34,7 +35,7 @@ class Ledger:
         self._db = db
         self.id: str = db.table("meta").get("id")["value"]
         self.newest_id: int = db.execute("SELECT coalesce(max(id), 0) FROM leases").fetchone()[0]
-        self.live = {lease.id: lease for lease in self._leases("ended_at IS NULL ORDER BY id")}
+        self.live = {lease.id: lease for lease in read_leases(self._db, "ended_at IS NULL ORDER BY id")}
         self.outbox = {
             row["id"]: Order(
                 row["node"], row["verb"], row["token"], row["attempt"], json.loads(row["args"]), row["account"]
@@ -55,16 +56,19 @@ class Ledger:
         self.members: dict[str, dict[str, Login]] = {row["account"]: {} for row in db.table("members").rows}
         for row in db.table("logins").rows:
             self.members[row["account"]][row["node"]] = Login(row["name"], row["problem"], row["gate_version"])
+        self.boosts = {row["name"]: Boost(**row) for row in db.table("boosts").rows}
 
-    def commit(self, changes: Sequence[Change], now: float) -> None:
-        """Write leases, their events and their orders: all of them or none."""
+    def commit(self, changes: Sequence[Change], now: float, spans: Sequence[Span] = ()) -> None:
+        """Write leases, their events, their orders and what was used: all of them or none."""
         orders = {}
         with self._transaction():
             for change in changes:
-                self._write(change.lease)
+                write_lease(self._db, change.lease)
                 self._log(now, change.event, change.lease.id, change.lease.node, change.detail or change.lease.reason)
                 for order in change.orders:
                     orders[self._enqueue(order)] = order
+            for span in spans:
+                self._db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?)", astuple(span))
         self.outbox.update(orders)
         for change in changes:
             self.newest_id = max(self.newest_id, change.lease.id)
@@ -126,27 +130,42 @@ class Ledger:
             self._log(now, event, None, node, detail)
         self.drains[node] = drains
 
-    def log_node_event(self, node: str, event: str, detail: str | None, now: float) -> None:
+    def set_boost(self, boost: Boost, now: float) -> None:
+        """One whose time has passed is over."""
+        with self._transaction():
+            self._db.table("boosts").upsert(vars(boost), pk="name")
+            self._log(now, "boosted" if boost.until > now else "unboosted", None, None, f"{boost.name} by {boost.by}")
+        self.boosts[boost.name] = boost
+
+    def log_event(self, node: str | None, event: str, detail: str | None, now: float) -> None:
         with self._transaction():
             self._log(now, event, None, node, detail)
 
     def lease(self, lease_id: int) -> Lease | None:
-        return self.live.get(lease_id) or next(self._leases("id = ?", lease_id), None)
+        return self.live.get(lease_id) or next(read_leases(self._db, "id = ?", lease_id), None)
 
     def lease_by_token(self, token: str) -> Lease | None:
-        return next(self._leases("token = ?", token), None)
+        return next(read_leases(self._db, "token = ?", token), None)
 
     def history(self, limit: int) -> Iterator[Lease]:
         """The leases that ended last, newest first."""
-        return self._leases("ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit)
+        return read_leases(self._db, "ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit)
+
+    def usage(self, since: float) -> Iterator[Span]:
+        return (Span(*row) for row in self._db.execute("SELECT * FROM usage WHERE ended_at >= ?", [since]))
+
+    def starts_of(self, lease_id: int) -> list[Span]:
+        """Those that are over, oldest first."""
+        rows = self._db.execute("SELECT * FROM usage WHERE lease_id = ? ORDER BY attempt", [lease_id])
+        return [Span(*row) for row in rows]
 
     def last_lease_of(self, account: str, user: str) -> Lease | None:
         where = "account = ? AND user = ? AND ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT 1"
-        return next(self._leases(where, account, user), None)
+        return next(read_leases(self._db, where, account, user), None)
 
-    def events(self, lease_id: int, kinds: Sequence[str]) -> list[dict[str, Any]]:
+    def events(self, lease_id: int | None, kinds: Sequence[str]) -> list[dict[str, Any]]:
         """Oldest first."""
-        where = f"lease_id = ? AND kind IN ({', '.join('?' * len(kinds))})"
+        where = f"lease_id IS ? AND kind IN ({', '.join('?' * len(kinds))})"
         return list(
             self._db.query(f"SELECT at, kind, detail FROM events WHERE {where} ORDER BY id", [lease_id, *kinds])
         )
@@ -165,31 +184,9 @@ class Ledger:
         except sqlite3.DatabaseError as error:
             raise GpuError(f"cannot write the ledger: {error}. Nothing was changed; check its disk") from None
 
-    def _write(self, lease: Lease) -> None:
-        row = vars(lease) | {"request": json.dumps(asdict(lease.request)), "state": lease.state.value}
-        del row["gpus"]
-        self._db.table("leases").upsert(row, pk="id")
-        self._db.execute("DELETE FROM lease_gpus WHERE lease_id = ?", [lease.id])
-        for position, slot in enumerate(lease.gpus):
-            values = [lease.id, position, slot.node, slot.index, slot.uuid, lease.holding]
-            self._db.execute("INSERT INTO lease_gpus VALUES (?, ?, ?, ?, ?, ?)", values)
-
     def _log(self, at: float, kind: str, lease_id: int | None, node: str | None, detail: str | None) -> None:
         self._db.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", [at, str(kind), lease_id, node, detail])
 
     def _enqueue(self, order: Order) -> int:
         values = [order.node, order.verb, order.token, order.attempt, json.dumps(order.args), order.account]
         return self._db.execute("INSERT INTO outbox VALUES (NULL, ?, ?, ?, ?, ?, ?)", values).lastrowid or 0
-
-    def _leases(self, where: str, *values: object) -> Iterator[Lease]:
-        for row in list(self._db.query(f"SELECT * FROM leases WHERE {where}", values)):
-            slots = self._db.execute(
-                "SELECT node, gpu_index, uuid FROM lease_gpus WHERE lease_id = ? ORDER BY position", [row["id"]]
-            )
-            typed: dict[str, Any] = {
-                "request": Request.from_json(json.loads(row["request"])),
-                "state": State(row["state"]),
-                "overtime": bool(row["overtime"]),
-                "gpus": tuple(Slot(*slot) for slot in slots),
-            }
-            yield Lease(**row | typed)

@@ -89,3 +89,34 @@ def m002_teams(db: Database) -> None:
         )""",
     ):
         db.execute(statement)
+
+
+@migrations()
+def m003_queue(db: Database) -> None:
+    for statement in (
+        "ALTER TABLE leases ADD COLUMN reclaim TEXT",
+        "ALTER TABLE leases ADD COLUMN reclaim_at REAL",
+        "ALTER TABLE leases ADD COLUMN shown_up INTEGER NOT NULL DEFAULT 0",
+        # Their owners were promised that overtime brings a notice and nothing more.
+        """UPDATE leases SET request = substr(request, 1, length(request) - 1) || ', "spared": true}'
+            WHERE ended_at IS NULL""",
+        # One row for each start of a lease, and for each few minutes of somebody's work with no lease.
+        """CREATE TABLE usage (
+            owner TEXT NOT NULL,
+            gpus REAL NOT NULL,
+            started_at REAL NOT NULL,
+            ended_at REAL NOT NULL,
+            rate REAL NOT NULL,
+            lease_id INTEGER REFERENCES leases (id),
+            attempt INTEGER,
+            node TEXT
+        )""",
+        "CREATE INDEX usage_by_end ON usage (ended_at)",
+        "CREATE INDEX usage_by_lease ON usage (lease_id)",
+        """INSERT INTO usage
+            SELECT CASE WHEN instr(user || '/', account || '/') = 1 THEN user ELSE account || '/' || user END,
+                count(*), started_at, ended_at, 1, id, attempt, node
+            FROM leases JOIN lease_gpus ON lease_id = id WHERE ended_at IS NOT NULL GROUP BY id""",
+        "CREATE TABLE boosts (name TEXT PRIMARY KEY, until REAL NOT NULL, by TEXT NOT NULL, note TEXT)",
+    ):
+        db.execute(statement)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Self
 
 from gpucoord.model.request import Request
@@ -26,8 +27,16 @@ NEXT_STATES: dict[State, frozenset[State]] = {
     State.QUEUED: frozenset({State.STARTING, State.RUNNING, State.RELEASED, State.EXPIRED}),
     State.STARTING: ENDED | {State.QUEUED, State.RUNNING, State.STOPPING},
     State.RUNNING: ENDED | {State.STOPPING},
-    State.STOPPING: ENDED,
+    State.STOPPING: ENDED | {State.QUEUED},
 } | dict.fromkeys(ENDED, frozenset())
+
+
+class Reclaim(StrEnum):
+    """The only grounds on which GPUs are taken back, least harmful first."""
+
+    IDLE = "idle"
+    PREEMPTIBLE = "preemptible"
+    OVERTIME = "overtime"
 
 
 class IllegalStep(Exception):
@@ -56,16 +65,50 @@ class Lease:
     attempt: int = 0  # counts grants, so that a late order for an earlier one starts nothing
     started_at: float | None = None
     expires_at: float | None = None
-    kept_until: float | None = None  # for a reservation with no end: not given up as empty before this
+    kept_until: float | None = None  # a reservation is not given up as empty before this
     overtime: bool = False
     ended_at: float | None = None
     exit_code: int | None = None
     signal: int | None = None
     reason: str | None = None
+    reclaim: Reclaim | None = None  # its GPUs are being taken back
+    reclaim_at: float | None = None  # when, as its owner was warned
+    shown_up: bool = False  # a booking has been used
 
-    @property
+    @cached_property
     def owner(self) -> str:
         return full_name(self.account, self.user)
+
+    @cached_property
+    def shape(self) -> tuple[object, ...]:
+        """All that decides which GPUs it could ever have."""
+        it = self.request
+        return self.account, it.kind, it.gpus, it.node_count, it.gpu_ids, it.nodes, it.preemptible
+
+    @cached_property
+    def likeness(self) -> tuple[object, ...]:
+        """Leases that share this are the same work again: they run about as long, and wait in order."""
+        return self.owner, self.request.kind, self.request.size, self.request.time_s, self.request.name
+
+    @cached_property
+    def line(self) -> tuple[object, ...]:
+        """Of the requests that share this, none can start before the oldest."""
+        return *self.shape, *self.likeness, self.request.start_at
+
+    @property
+    def waiting_since(self) -> float:
+        return self.request.start_at or self.submitted_at
+
+    @property
+    def booked_until(self) -> float | None:
+        return self.request.start_at and self.request.start_at + (self.request.time_s or 0)
+
+    @cached_property
+    def stop_at(self) -> float | None:
+        """When it is stopped, whoever is or is not waiting."""
+        longest = self.request.max_time.get(self.node or "")
+        limits = [self.expires_at if self.request.strict else None, longest and (self.started_at or 0) + longest]
+        return min(filter(None, limits), default=None)
 
     @property
     def runs_as(self) -> str | None:
@@ -76,7 +119,7 @@ class Lease:
     def ended(self) -> bool:
         return self.state in ENDED
 
-    @property
+    @cached_property
     def holding(self) -> bool:
         return self.state in HOLDING
 
@@ -85,14 +128,14 @@ class Lease:
         return self.gpus[0].node if self.gpus else None
 
     def grant(self, gpus: tuple[Slot, ...], now: float) -> Self:
-        if self.state is not State.QUEUED or len(gpus) != self.request.gpus:
-            raise IllegalStep(f"lease {self.id} is {self.state} and asked for {self.request.gpus} GPUs")
+        if self.state is not State.QUEUED or len(gpus) != self.request.size:
+            raise IllegalStep(f"lease {self.id} is {self.state} and asked for {self.request.size} GPUs")
         return self._become(
             State.STARTING if self.request.kind.has_session else State.RUNNING,
             gpus=gpus,
             attempt=self.attempt + 1,
             started_at=now,
-            expires_at=None if self.request.time_s is None else now + self.request.time_s,
+            expires_at=self.booked_until or (None if self.request.time_s is None else now + self.request.time_s),
         )
 
     def confirm_start(self) -> Self:
@@ -101,10 +144,17 @@ class Lease:
         return self._become(State.RUNNING)
 
     def requeue(self) -> Self:
-        return self._become(State.QUEUED, gpus=(), started_at=None, expires_at=None)
+        """It keeps its age. A job that has run goes on waiting whatever becomes of its client."""
+        request = self.request
+        if self.state is State.STOPPING:
+            if self.reclaim is not Reclaim.PREEMPTIBLE:
+                raise IllegalStep(f"lease {self.id} was not preempted")
+            request = replace(request, wait_s=None, attended=False)
+        as_new = dict.fromkeys(("started_at", "expires_at", "reason", "reclaim", "reclaim_at"))
+        return self._become(State.QUEUED, request=request, gpus=(), overtime=False, **as_new)
 
-    def stop(self, reason: str) -> Self:
-        return self._become(State.STOPPING, reason=reason)
+    def stop(self, reason: str, reclaim: Reclaim | None = None) -> Self:
+        return self._become(State.STOPPING, reason=reason, reclaim=reclaim, reclaim_at=None)
 
     def end(
         self, state: State, at: float, reason: str | None, exit_code: int | None = None, signal: int | None = None
@@ -112,16 +162,23 @@ class Lease:
         if state not in ENDED:
             raise IllegalStep(f"{state} is not an end")
         at = max(at, self.started_at or self.submitted_at)
-        return self._become(state, ended_at=at, reason=reason, exit_code=exit_code, signal=signal, overtime=False)
+        over = {"overtime": False, "reclaim": None, "reclaim_at": None}
+        return self._become(state, ended_at=at, reason=reason, exit_code=exit_code, signal=signal, **over)
 
     def extend(self, seconds: float, now: float) -> Self:
         if self.ended or self.state is State.STOPPING:
             raise IllegalStep(f"lease {self.id} is {self.state}")
         if self.expires_at is not None:
-            return replace(self, expires_at=max(self.expires_at, now) + seconds, overtime=False)
+            kept = self.keep(seconds, now) if self.reclaim is Reclaim.IDLE else self.keep(0, now)
+            return replace(kept, expires_at=max(self.expires_at, now) + seconds, overtime=False)
         if self.request.time_s is not None:
             return replace(self, request=replace(self.request, time_s=self.request.time_s + seconds))
-        return replace(self, kept_until=max(self.kept_until or now, now) + seconds)
+        return self.keep(seconds, now)
+
+    def keep(self, seconds: float, now: float) -> Self:
+        """Its owner says that they are still using it."""
+        until = max(self.kept_until or now, now) + seconds
+        return replace(self, kept_until=until, reclaim=None, reclaim_at=None, shown_up=True)
 
     def _become(self, state: State, **changes: Any) -> Self:
         if state not in NEXT_STATES[self.state]:

@@ -25,7 +25,8 @@ class Outcome(StrEnum):
     RUNNING = "running"
     EXITED = "exited"  # by itself
     STOPPED = "stopped"  # on request
-    TIMED_OUT = "timed_out"  # by its supervisor, under --strict
+    PREEMPTED = "preempted"  # on request, and it may be started again
+    TIMED_OUT = "timed_out"  # by its supervisor, under --strict or max_time
     UNSTARTED = "unstarted"  # the order never arrived, and can no longer take effect
     BROKEN = "broken"  # it could not be started
     LOST = "lost"

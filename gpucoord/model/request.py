@@ -1,7 +1,7 @@
 """What somebody asked for."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
@@ -9,7 +9,9 @@ from gpucoord.model.errors import BadRequest
 from gpucoord.model.units import LONGEST_S
 
 LONGEST_LABEL = 500
+MOST_STARTS = 1000  # of one preemptible job
 HOLDER = r"[0-9a-f-]+:[0-9]{1,9}:[0-9]{1,20}"
+NOT_FROM_CLIENTS = ("max_time", "spared", "node_count")
 
 
 class Kind(StrEnum):
@@ -40,6 +42,13 @@ class Request:
     holder: str | None = None  # the process that a PROCESS lease ends with
     name: str | None = None
     note: str | None = None
+    preemptible: bool = False
+    start_at: float | None = None  # a booking's
+
+    # No client sets these.
+    max_time: dict[str, float] = field(default_factory=dict)  # by node, as its owner was told when they asked
+    spared: bool = False  # its owner was never told that overtime can be stopped
+    node_count: int = 1  # `gpus` is on each. Only traces have more than one
 
     def __post_init__(self) -> None:
         if not self._is_well_typed():
@@ -56,6 +65,12 @@ class Request:
             raise BadRequest("--strict needs a limit to enforce: add --time, as in -t 2h")
         if any(seconds is not None and not 0 <= seconds <= LONGEST_S for seconds in (self.time_s, self.wait_s)):
             raise BadRequest("a time must be at most 3650d")
+        if self.preemptible and self.kind is not Kind.JOB:
+            raise BadRequest("only a job can be started again: --preemptible goes with `gpu run`")
+        if self.start_at is not None and (self.time_s is None or self.wait_s is not None):
+            raise BadRequest("a booking has a length, and waits for its time: add -t, as in -t 8h, and no --wait")
+        if self.start_at is not None and (self.kind is not Kind.SHELL or self.attended):
+            raise BadRequest("a booking opens a shell when its time comes: leave out --export and --adopt")
         if not re.fullmatch(HOLDER if self.kind is Kind.PROCESS else "", self.holder or ""):
             raise BadRequest("a lease held by a process, and no other, must name that process")
         for flag, text in (("--name", self.name), ("--note", self.note)):
@@ -64,7 +79,7 @@ class Request:
 
     def _is_well_typed(self) -> bool:
         """It is stored, and planned with everybody else's, so a hand-made one must not get further than this."""
-        lists, flags = (self.gpu_ids, self.nodes, self.staged), (self.strict, self.attended)
+        lists, flags = (self.gpu_ids, self.nodes, self.staged), (self.strict, self.attended, self.preemptible)
         if not all(type(each) is tuple for each in lists) or type(self.ruled_out) is not dict:
             return False
         texts = [*self.nodes, *self.staged, *self.ruled_out, *self.ruled_out.values()]
@@ -72,8 +87,17 @@ class Request:
             all(type(text) is str for text in texts)
             and all(type(flag) is bool for flag in flags)
             and all(text is None or type(text) is str for text in (self.prefer, self.holder))
-            and all(seconds is None or type(seconds) in (int, float) for seconds in (self.time_s, self.wait_s))
+            and all(each is None or type(each) in (int, float) for each in (self.time_s, self.wait_s, self.start_at))
         )
+
+    @property
+    def size(self) -> int:
+        return self.gpus * self.node_count
+
+    def for_coordinator(self, knows_queue: bool) -> dict[str, Any]:
+        """An older coordinator refuses fields that it does not know, so it gets them only if they are in use."""
+        unused = () if knows_queue or self.preemptible or self.start_at else ("preemptible", "start_at")
+        return {key: value for key, value in asdict(self).items() if key not in (*NOT_FROM_CLIENTS, *unused)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gpucoord.model.units import HOUR
+from gpucoord.model.units import DAY, HOUR, MINUTE
 
 LOCAL = "local"
 
@@ -29,6 +29,32 @@ class Policy:
     empty_limit: float = 4.0 * HOUR
     ignore_processes: tuple[str, ...] = ()
     ignore_memory: int = 256
+    half_life: float = 7.0 * DAY
+    idle_after: float = 30.0 * MINUTE
+    grace: float = 15.0 * MINUTE
+    hold_limit: float = 4.0 * HOUR
+    cap: int | None = None
+    hard_cap: int | None = None
+    max_time: float | None = None
+
+
+@dataclass(frozen=True)
+class Quota:
+    """Of a person, of a group, or of each person on one node."""
+
+    weight: float | None = None
+    guarantee: int | None = None
+    cap: int | None = None
+    hard_cap: int | None = None
+    max_time: float | None = None
+    members: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Quotas:
+    users: dict[str, Quota] = field(default_factory=dict)
+    groups: dict[str, Quota] = field(default_factory=dict)
+    nodes: dict[str, Quota] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,4 +62,5 @@ class Settings:
     coordinator: CoordinatorSettings = field(default_factory=CoordinatorSettings)
     policy: Policy = field(default_factory=Policy)
     nodes: tuple[NodeSpec, ...] = ()
+    quotas: Quotas = field(default_factory=Quotas)
     unused: tuple[str, ...] = ()  # reserved keys that are set, and have no effect

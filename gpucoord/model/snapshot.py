@@ -1,14 +1,16 @@
 """Everything that `plan` knows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Self
+from functools import cached_property
 
+from gpucoord.model.history import History
 from gpucoord.model.lease import Lease
 from gpucoord.model.orders import Report
 from gpucoord.model.reading import GpuReading, Process
-from gpucoord.model.settings import Policy
+from gpucoord.model.settings import Policy, Quotas
+from gpucoord.model.team import Boost
 
 
 class NodeState(StrEnum):
@@ -45,7 +47,7 @@ class Gpu:
     def index(self) -> int:
         return self.reading.index
 
-    @property
+    @cached_property
     def uuid(self) -> str:
         return self.reading.uuid or ""
 
@@ -57,6 +59,10 @@ class Access:
     login: str | None = None  # its name there
     closed: str | None = None  # why nothing can be started there as that account
     connected: bool = True  # whether its gate is ready for an order
+    can_restart: bool = True  # whether that gate is new enough for preemptible jobs
+
+
+NO_NEWS = Access()
 
 
 @dataclass(frozen=True)
@@ -67,14 +73,31 @@ class Node:
     detail: str | None = None
     has_tmux: bool = True
     team: Mapping[str, Access] = field(default_factory=dict)  # by account
-    access: Access = Access()  # of the account that it is seen by
     age_s: float | None = None  # since its reading arrived
     newest_lease_seen: int = 0  # the newest lease there was when that reading was asked for
     outdated: bool = False  # a lease on it has ended since then
     lagging: bool = False  # it is being slow with the next one
 
-    def seen_by(self, account: str) -> Self:
-        return replace(self, access=self.team.get(account, Access()))
+    def access(self, account: str) -> Access:
+        return self.team.get(account, NO_NEWS)
+
+    @cached_property
+    def whole_gpus(self) -> list[Gpu]:
+        """Those that MIG has not split."""
+        return [gpu for gpu in self.gpus if gpu.reading.mig_instances is None]
+
+    @cached_property
+    def is_in_service(self) -> bool:
+        return all(gpu.in_service for gpu in self.whole_gpus)
+
+    @cached_property
+    def clear_gpus(self) -> list[Gpu]:
+        """Those that read as free, desktops' last."""
+        return sorted((gpu for gpu in self.whole_gpus if gpu.state is GpuState.FREE), key=lambda gpu: gpu.desktop)
+
+    @cached_property
+    def working_gpus(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if gpu.work]
 
 
 @dataclass(frozen=True)
@@ -84,13 +107,16 @@ class Snapshot:
     policy: Policy = field(default_factory=Policy)
     reports: Mapping[str, Report] = field(default_factory=dict)  # the latest, by token
     empty_since: Mapping[int, float] = field(default_factory=dict)  # leases with nothing on their GPUs
+    quiet_since: Mapping[int, float] = field(default_factory=dict)  # leases whose processes leave their GPUs idle
+    freed_at: Mapping[str, float] = field(default_factory=dict)  # when each GPU's last lease ended, by UUID
     deserted: Mapping[int, float] = field(default_factory=dict)  # requests without their client: when to give up
+    holds: Mapping[int, float] = field(default_factory=dict)  # the last plan's `standing_holds`
+    quotas: Quotas = field(default_factory=Quotas)
+    boosts: tuple[Boost, ...] = ()
+    history: History = field(default_factory=History)
 
     def node(self, name: str | None) -> Node | None:
         return next((node for node in self.nodes if node.name == name), None)
-
-    def nodes_for(self, account: str) -> tuple[Node, ...]:
-        return tuple(node.seen_by(account) for node in self.nodes)
 
     def holders(self) -> dict[str, Lease]:
         """Who holds each GPU, by UUID."""

@@ -24,6 +24,16 @@ class Caller:
 
 
 @dataclass(frozen=True)
+class Boost:
+    """An admin's word that somebody goes first."""
+
+    name: str
+    until: float
+    by: str
+    note: str | None = None
+
+
+@dataclass(frozen=True)
 class Login:
     """A member's account on one node."""
 

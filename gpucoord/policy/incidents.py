@@ -46,7 +46,7 @@ def find_incidents(snapshot: Snapshot, now: float) -> Iterator[Incident]:
                 culprit = parents[-1].owner if parents else process.user or "somebody"
                 if parents:
                     yield Incident(Trouble.WRONG_GPU, parents[-1], node.name, gpu.index, process, culprit)
-                if holder and (culprit != holder.owner if parents else _is_strangers(process, holder, node)):
+                if holder and (culprit != holder.owner if parents else is_strangers(process, holder, node)):
                     yield Incident(Trouble.TRESPASS, holder, node.name, gpu.index, process, culprit)
 
 
@@ -65,12 +65,11 @@ def _has_adopted(lease: Lease, process: Process, node: Node) -> bool:
     return lease.request.kind is Kind.ADOPTED and process.user == _login(lease, node)
 
 
-def _is_strangers(process: Process, holder: Lease, node: Node) -> bool:
+def is_strangers(process: Process, holder: Lease, node: Node) -> bool:
     """Root's and unknown processes count as the holder's, because that is how containers look."""
     has_account = process.user is not None and not process.user.isdigit()
     return has_account and process.user not in ("root", _login(holder, node))
 
 
 def _login(lease: Lease, node: Node) -> str:
-    access = node.team.get(lease.account)
-    return (access and access.login) or lease.account
+    return node.access(lease.account).login or lease.account

@@ -1,114 +1,203 @@
 """The scheduler: what should change, given how things are."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
+from itertools import islice
 
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.orders import Change
-from gpucoord.model.request import Kind
-from gpucoord.model.snapshot import GpuState, Node, NodeState, Snapshot
-from gpucoord.policy import steps
+from gpucoord.model.snapshot import Gpu, Node, NodeState, Snapshot
+from gpucoord.policy import bookings, steps
+from gpucoord.policy.holds import choose_hold
 from gpucoord.policy.obstacles import explain
-from gpucoord.policy.placement import Spot, candidates, fit, is_open, place, wanted
+from gpucoord.policy.placement import Spot, candidates
 from gpucoord.policy.progress import advance
+from gpucoord.policy.queue import Line, Queue, Tier
+from gpucoord.policy.reclaim import Reclaimer
+from gpucoord.policy.room import Hold, Room
 
 FRESH_S = 1.0
 
 
 @dataclass(frozen=True)
-class Wait:
-    position: int
+class Ready:
+    """A request that fits, and needs only a fresh reading, its gate or its client."""
+
     reason: str
-    spots: tuple[Spot, ...] = ()  # it fits in these, best first, and needs only a fresh reading, or its gate
+    spots: tuple[Spot, ...]  # best first
 
 
 @dataclass
 class Plan:
-    changes: list[Change] = field(default_factory=list)
-    waits: dict[int, Wait] = field(default_factory=dict)  # by lease id
+    room: Room
+    queue: Queue
+    changes: list[Change]
+    booked: dict[int, list[Gpu]]  # this and the next two are by lease id
+    ready: dict[int, Ready] = field(default_factory=dict)
+    holds: dict[int, Hold] = field(default_factory=dict)
+    wanted: dict[str, set[str]] = field(default_factory=dict)  # by node: who waits for room there, within their caps
+    is_contended: bool = False  # a request that could fit has to wait
     reread: set[str] = field(default_factory=set)  # nodes to read now, ahead of their timer
     summon: set[tuple[str, str]] = field(default_factory=set)  # gates to connect, as (account, node)
 
-    def keep_waiting(self, lease: Lease, reason: str, spots: tuple[Spot, ...] = ()) -> None:
-        self.waits[lease.id] = Wait(len(self.waits) + 1, reason, spots)
+    @cached_property
+    def standing_holds(self) -> dict[int, float]:
+        """The requests that GPUs stand idle or are being cleared for, and when each should start."""
+        room = self.room
+        standing = {
+            number: hold.until
+            for number, hold in self.holds.items()
+            if hold.victims is not None or not hold.uuids <= room.taken.keys()
+        }
+        return standing | {number: room.now for number in self.ready if number in room.snapshot.holds}
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
-    result = Plan()
+    changes: list[Change] = []
+    holding: list[Lease] = []
+    waiting: list[Lease] = []
     for lease in snapshot.leases:
-        if lease.holding and (change := advance(lease, snapshot, now)):
-            result.changes.append(change)
-
-    # GPUs given back above stay taken here: they are granted again only after a later reading.
-    taken = snapshot.holders()
-    blocked: dict[object, str] = {}  # a long queue is mostly one request, repeated
-    nodes_for = cache(snapshot.nodes_for)
-    for lease in (lease for lease in snapshot.leases if lease.state is State.QUEUED):
-        request, nodes = lease.request, nodes_for(lease.account)
-        shape = (*_shape(lease), len(taken))
-        if now >= snapshot.deserted.get(lease.id, math.inf):
-            result.changes.append(steps.end(lease, State.RELEASED, now, "the command that waited for it is gone"))
-        elif shape not in blocked and (spot := place(request, nodes, taken)):
-            holder = _offer(lease, spot, snapshot, taken, result, now)
-            taken.update((gpu.uuid, holder) for gpu in spot.gpus)
+        if lease.holding:
+            if change := advance(lease, snapshot, now):
+                changes.append(change)
+            # GPUs given back here stay taken: they are granted again only after a later reading.
+            holding.append(change.lease if change and change.lease.holding else lease)
+        elif change := _withdraw_if_pointless(lease, snapshot, now):
+            changes.append(change)
         else:
-            reason = blocked.get(shape) or explain(request, nodes, taken)
-            if _gives_up(lease, snapshot, result, now):
-                result.changes.append(steps.end(lease, State.EXPIRED, now, f"gave up for lack of room: {reason}"))
-                continue
-            result.keep_waiting(lease, reason)
-            if shape not in blocked and request.kind is not Kind.ADOPTED:
-                _keep_its_place(lease, candidates(request, nodes), taken)
-            blocked[shape] = reason
+            waiting.append(lease)
+
+    room = Room(snapshot, holding, now)
+    booked = bookings.assign((lease for lease in waiting if lease.request.start_at), room)
+    queue = Queue(waiting, holding, snapshot, now)
+    result = Plan(room, queue, changes, booked)
+    reclaimer = Reclaimer(room, holding, ending=(change.lease.id for change in changes if not change.lease.holding))
+    _Pass(result, reclaimer).serve_queue()
+    result.changes += reclaimer.call_off()
+    _give_up([lease for lease in waiting if _is_out_of_patience(lease, now)], result)
     return result
 
 
-def _shape(lease: Lease) -> tuple[object, ...]:
-    """All that decides whether it fits."""
-    request = lease.request
-    return lease.account, request.kind, request.gpus, request.gpu_ids, request.nodes, *request.ruled_out.items()
+class _Pass:
+    """One pass down the queue."""
 
+    def __init__(self, result: Plan, reclaimer: Reclaimer) -> None:
+        self._result, self._room, self._queue, self._reclaimer = result, result.room, result.queue, reclaimer
+        self._claimed: set[str] = set()  # nodes that a request with a hold could use: it is their first waiter
+        self._tried: set[object] = set()
 
-def _offer(lease: Lease, spot: Spot, snapshot: Snapshot, taken: dict[str, Lease], result: Plan, now: float) -> Lease:
-    """Grant the spot, or say what must happen first. Returns the lease as it will be."""
-    lacks_gate = lease.runs_as is not None and not spot.node.access.connected
-    if lease.id in snapshot.deserted:
-        result.keep_waiting(lease, "its `gpu` command has yet to reconnect")
-    elif not lacks_gate and _is_fresh_for(lease, spot.node):
-        result.changes.append(steps.grant(lease, spot, snapshot.policy, now))
-        return result.changes[-1].lease
-    else:
-        nodes = candidates(lease.request, snapshot.nodes_for(lease.account))
-        others = (node for node in nodes if node.name != spot.node.name)
-        spots = (spot, *filter(None, (fit(lease.request, node, taken) for node in others)))
-        if lacks_gate:
-            result.keep_waiting(lease, f"logging in to {spot.node.name} as {spot.node.access.login}", spots)
-            result.summon.add((lease.account, spot.node.name))
+    def serve_queue(self) -> None:
+        while not self._is_exhausted() and (line := self._queue.pop()):
+            lease, nodes = line.leases[0], self._nodes_for(line)
+            spots = list(islice(self._room.spots(lease, nodes), lease.request.node_count))
+            if len(spots) == lease.request.node_count:
+                self._room.take(self._offer(lease, spots, nodes), spots)
+                self._queue.granted(line, spots)
+                continue
+            if _is_out_of_patience(lease, self._room.now):
+                self._queue.skip(line)
+                continue
+            if len(nodes) >= lease.request.node_count:
+                self._make_way_for(line, nodes)
+            if len(nodes) < len(self._room.open_to(lease)):  # a cap is in its way, and may not bind
+                self._queue.demote(line)
+
+    def _is_exhausted(self) -> bool:
+        """Nothing that is further down could change anything."""
+        is_full = not (self._room.most_free or self._reclaimer.has_any or self._queue.has_adoptions)
+        return is_full and len(self._claimed) == len(self._room.free)
+
+    def _nodes_for(self, line: Line) -> list[Node]:
+        lease, limits, wanted = line.leases[0], self._queue.limits, self._result.wanted
+        nodes = self._room.open_to(lease)
+        if not limits.any_apply:
+            return nodes
+        own_cap = limits.exceeded(lease)
+
+        def is_allowed(name: str) -> bool:
+            caps = [cap for cap in (own_cap, limits.exceeded(lease, name)) if cap]
+            is_spare = line.tier is Tier.OVER_CAP and wanted.get(name, set()) <= {lease.owner}
+            return not caps or (is_spare and not any(cap.is_hard for cap in caps))
+
+        return [node for node in nodes if is_allowed(node.name)]
+
+    def _offer(self, lease: Lease, spots: Sequence[Spot], nodes: Sequence[Node]) -> Lease:
+        """Grant the spots, or say what must happen first. Returns the lease as it will be."""
+        result, room, node = self._result, self._room, spots[0].node
+        access = node.access(lease.account)
+        if _is_deserted(lease, room.snapshot):
+            reason = "its `gpu` command has yet to reconnect"
+        elif lease.runs_as and not access.connected:
+            reason = f"logging in to {node.name} as {access.login}"
+            result.summon.add((lease.account, node.name))
+        elif not _is_fresh_for(lease, node):
+            reason = f"checking that {node.name} is still clear"
+            result.reread.add(node.name)
         else:
-            result.keep_waiting(lease, f"checking that {spot.node.name} is still clear", spots)
-            result.reread.add(spot.node.name)
-    return lease
+            result.changes.append(steps.grant(lease, spots, room.snapshot.policy, room.now))
+            return result.changes[-1].lease
+        is_trial = not lease.token  # only a client that is about to stage its job file needs the alternatives
+        result.ready[lease.id] = Ready(reason, tuple(room.spots(lease, nodes) if is_trial else spots))
+        return lease
+
+    def _make_way_for(self, line: Line, nodes: Sequence[Node]) -> None:
+        result, room, lease = self._result, self._room, line.leases[0]
+        result.is_contended = True
+        may_reclaim = self._reclaimer.has_any and line.tier is not Tier.OVER_CAP
+        if (
+            may_reclaim
+            and not _is_deserted(lease, room.snapshot)
+            and (found := self._reclaimer.clear_for(lease, nodes))
+        ):
+            self._keep(found[0])
+            result.changes += found[1]
+            self._queue.granted(line)
+            return
+        attempt = lease.owner, lease.shape, len(nodes), lease.request.time_s if room.booked else None
+        if attempt in self._tried:
+            return
+        self._tried.add(attempt)
+        for node in nodes if line.tier < Tier.OVER_CAP else ():
+            result.wanted.setdefault(node.name, set()).add(lease.owner)
+        unclaimed = [node for node in nodes if node.name not in self._claimed]
+        if unclaimed and (hold := choose_hold(lease, unclaimed, room, self._queue.needed_since(lease))):
+            self._keep(hold)
+            self._claimed.update(node.name for node in nodes)
+
+    def _keep(self, hold: Hold) -> None:
+        self._room.keep(hold)
+        self._result.holds[hold.lease.id] = hold
 
 
-def _gives_up(lease: Lease, snapshot: Snapshot, result: Plan, now: float) -> bool:
-    if lease.request.wait_s is None or now < lease.submitted_at + lease.request.wait_s:
-        return False
-    # Before saying no, look again: what was in the way may just have gone.
-    prompt = (n for n in candidates(lease.request, snapshot.nodes) if n.state is NodeState.UP and not n.lagging)
-    unread = [node.name for node in prompt if not _has_seen(lease, node)]
-    result.reread.update(unread)
-    return not unread
+def _withdraw_if_pointless(lease: Lease, snapshot: Snapshot, now: float) -> Change | None:
+    if lease.request.attended and now >= snapshot.deserted.get(lease.id, math.inf):
+        return steps.end(lease, State.RELEASED, now, "the command that waited for it is gone")
+    if lease.request.start_at and now >= (lease.booked_until or 0):
+        return steps.end(lease, State.EXPIRED, now, "its booked time passed before there was room")
+    return None
 
 
-def _keep_its_place(lease: Lease, nodes: list[Node], taken: dict[str, Lease]) -> None:
-    """Keep free GPUs from later requests, but only on nodes where this one can start once work there ends."""
-    for node in nodes:
-        usable = [gpu for gpu in wanted(lease.request, node) if gpu.in_service]
-        if is_open(lease.request, node) and len(usable) >= lease.request.gpus:
-            for gpu in usable:
-                if gpu.state is GpuState.FREE:
-                    taken.setdefault(gpu.uuid, lease)
+def _is_deserted(lease: Lease, snapshot: Snapshot) -> bool:
+    return lease.request.attended and lease.id in snapshot.deserted
+
+
+def _is_out_of_patience(lease: Lease, now: float) -> bool:
+    return lease.request.wait_s is not None and now >= lease.submitted_at + lease.request.wait_s
+
+
+def _give_up(leases: Sequence[Lease], result: Plan) -> None:
+    room = result.room
+    served = {lease.id for lease in room.taken.values()} if leases else set()
+    for lease in (lease for lease in leases if lease.id not in served):
+        # Before saying no, look again: what was in the way may just have gone.
+        nodes = candidates(lease.request, room.snapshot.nodes)
+        unread = [n.name for n in nodes if n.state is NodeState.UP and not n.lagging and not _has_seen(lease, n)]
+        result.reread.update(unread)
+        if not unread:
+            reason = f"gave up for lack of room: {explain(lease, room, result.queue.limits)}"
+            result.changes.append(steps.end(lease, State.EXPIRED, room.now, reason))
 
 
 def _has_seen(lease: Lease, node: Node) -> bool:

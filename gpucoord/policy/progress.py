@@ -1,6 +1,8 @@
 """What happens next to a lease that holds GPUs: news from its node, then the clock."""
 
-from gpucoord.model.lease import Lease, State
+from dataclasses import replace
+
+from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.model.orders import Change, Outcome, Report
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Snapshot
@@ -26,10 +28,17 @@ def _follow_report(lease: Lease, report: Report) -> Change | None:
             return Change(lease.requeue(), "requeued")
         case Outcome.UNSTARTED if lease.state is State.RUNNING:
             state, reason = State.LOST, "its files on the node are gone"
-        case Outcome.UNSTARTED | Outcome.STOPPED:
-            state, reason = State.RELEASED, lease.reason or "interrupted"
+        case Outcome.PREEMPTED if lease.state is State.STOPPING and lease.reclaim is Reclaim.PREEMPTIBLE:
+            return Change(lease.requeue(), "requeued")
+        case Outcome.STOPPED if lease.state is State.STOPPING and lease.reclaim is Reclaim.OVERTIME:
+            state, reason = State.EXPIRED, lease.reason
+        case Outcome.UNSTARTED | Outcome.STOPPED | Outcome.PREEMPTED:
+            state, reason = State.RELEASED, (None if lease.reclaim else lease.reason) or "interrupted"
         case Outcome.TIMED_OUT:
-            state, reason = State.EXPIRED, "stopped at its strict time limit"
+            state, reason = (
+                State.EXPIRED,
+                f"stopped at {'its strict time limit' if lease.request.strict else 'max_time'}",
+            )
         case Outcome.BROKEN:
             state, reason = State.FAILED, report.detail
         case Outcome.LOST:
@@ -42,9 +51,24 @@ def _follow_report(lease: Lease, report: Report) -> Change | None:
     return steps.end(lease, state, report.at, reason, exit_code, signal)
 
 
+def _follow_booking(lease: Lease, snapshot: Snapshot, now: float) -> Change | None:
+    node, uuids = snapshot.node(lease.node), {slot.uuid for slot in lease.gpus}
+    if node and any(gpu.uuid in uuids for gpu in node.working_gpus):
+        return Change(replace(lease, shown_up=True), "shown_up")
+    patience = snapshot.policy.idle_after + snapshot.policy.grace
+    if now >= snapshot.empty_since.get(lease.id, now) + patience:
+        return steps.lapse(lease, now, f"the booking was not used in its first {format_duration(patience)}")
+    return None
+
+
 def _follow_clock(lease: Lease, snapshot: Snapshot, now: float) -> Change | None:
     request = lease.request
     empty_since = None if request.kind is Kind.JOB else snapshot.empty_since.get(lease.id)
+    if lease.stop_at is not None and now >= lease.stop_at:
+        # A session's own supervisor enforces this, so that it holds with the coordinator down.
+        return None if request.kind.has_session else steps.lapse(lease, now, "its time was up")
+    if request.start_at and not lease.shown_up and (change := _follow_booking(lease, snapshot, now)):
+        return change
     if lease.expires_at is None:
         limit = snapshot.policy.empty_limit
         if empty_since is not None and now >= max(empty_since + limit, lease.kept_until or 0):
@@ -52,9 +76,6 @@ def _follow_clock(lease: Lease, snapshot: Snapshot, now: float) -> Change | None
         return None
     if now < lease.expires_at:
         return None
-    if request.strict:
-        # A session's own supervisor enforces this, so that it holds with the coordinator down.
-        return None if request.kind.has_session else steps.lapse(lease, now, "its time was up")
     if empty_since is not None:
         node = snapshot.node(lease.node)
         seen_since_expiry = node is not None and node.age_s is not None and now - node.age_s >= lease.expires_at

@@ -1,18 +1,20 @@
 """Each step of a lease, together with the orders it implies for nodes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpucoord.model.lease import Lease, State
+from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.model.orders import Change, Order
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import Policy
 from gpucoord.model.snapshot import Node
+from gpucoord.model.units import format_duration
 from gpucoord.policy.placement import Spot
 
 
-def grant(lease: Lease, spot: Spot, policy: Policy, now: float) -> Change:
-    granted = lease.grant(spot.slots, now)
+def grant(lease: Lease, spots: Sequence[Spot], policy: Policy, now: float) -> Change:
+    spot, granted = spots[0], lease.grant(tuple(slot for each in spots for slot in each.slots), now)
     if not lease.request.kind.has_session:
         return Change(granted, "granted", watch_orders(granted))
     start = _order(
@@ -63,8 +65,8 @@ def release(lease: Lease, user: str, now: float, force: bool = False) -> Change 
         return end(lease, State.RELEASED, now, f"by {user}")
     if force:
         return _preceded_by(end(lease, State.LOST, now, f"given up by {user}"), "stop")
-    if lease.state is State.STOPPING:
-        return None
+    if lease.state is State.STOPPING:  # if for a waiter, it must now not come back
+        return Change(replace(lease, reclaim=None, reason=f"by {user}"), "stopping") if lease.reclaim else None
     return Change(lease.stop(f"by {user}"), "stopping", (_order(lease, "stop"),))
 
 
@@ -75,11 +77,41 @@ def extend(lease: Lease, seconds: float, policy: Policy, now: float) -> Change:
 
 
 def enter_overtime(lease: Lease) -> Change:
-    notice = f"lease {lease.id} is past its time and keeps running. To add an hour: gpu extend {lease.id} 1h"
+    unless = "" if lease.request.spared else " unless somebody needs its GPUs"
+    notice = f"lease {lease.id} is past its time and keeps running{unless}. To add an hour: gpu extend {lease.id} 1h"
     return Change(replace(lease, overtime=True), "overtime", _warning(lease, notice))
 
 
-def note_incident(lease: Lease, kind: str, text: str) -> Change:
+def warn_of_reclaim(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Policy, now: float) -> Change:
+    needs, grace = f"lease {waiter.id} ({waiter.owner}) needs", format_duration(policy.grace)
+    if grounds is Reclaim.IDLE:
+        text = f"its GPUs are empty, and {needs} them. It ends in {grace} unless you use them"
+        text += f", or: gpu extend {lease.id} 1h"
+    else:
+        text = f"it is past its time, and {needs} its GPUs. It is stopped in {grace}: save your work"
+    warned = replace(lease, reclaim=grounds, reclaim_at=now + policy.grace)
+    return Change(warned, f"{grounds}_warning", _warning(lease, f"lease {lease.id}: {text}"), text)
+
+
+def call_off(lease: Lease) -> Change:
+    text = "the warning is withdrawn, and it keeps its GPUs"
+    spared = replace(lease, reclaim=None, reclaim_at=None)
+    return Change(spared, "called_off", _warning(lease, f"lease {lease.id}: {text}"), text)
+
+
+def take_back(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Policy, now: float) -> Change:
+    needed = f"lease {waiter.id} ({waiter.owner}) needed"
+    if grounds is Reclaim.IDLE:
+        return lapse(lease, now, f"its GPUs were empty, and {needed} them")
+    if grounds is Reclaim.OVERTIME:
+        stopped = lease.stop(f"it was past its time, and {needed} its GPUs", grounds)
+        return Change(stopped, "stopping", (_order(lease, "stop"),))
+    stopped = lease.stop(f"preempted, because {needed} its GPUs", grounds)
+    notice = f"lease {lease.id} is preempted: it has {format_duration(policy.kill_after)} to save, and will start again"
+    return Change(stopped, "preempted", (*_warning(lease, notice), _order(lease, "preempt")))
+
+
+def give_notice(lease: Lease, kind: str, text: str) -> Change:
     """It is logged, and said in the lease's session. Nothing is stopped."""
     return Change(lease, kind, _warning(lease, f"lease {lease.id}: {text}"), text)
 
@@ -89,7 +121,7 @@ def _warning(lease: Lease, text: str) -> tuple[Order, ...]:
 
 
 def _limits(lease: Lease, policy: Policy) -> dict[str, float | None]:
-    return {"stop_at": lease.expires_at if lease.request.strict else None, "kill_after": policy.kill_after}
+    return {"stop_at": lease.stop_at, "kill_after": policy.kill_after}
 
 
 def _order(lease: Lease, verb: str, /, **args: Any) -> Order:

@@ -23,7 +23,6 @@ def test_requests_wait_in_order_and_start_by_themselves(cluster):
     cluster.finish()
     cluster.gpu("wait", first, large, small)
     assert cluster.written("order") == "large\nsmall"
-    assert cluster.status()["contended"] is False
     assert "Waiting" not in cluster.gpu().stdout
 
 

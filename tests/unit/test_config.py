@@ -5,7 +5,8 @@ import pytest
 
 from gpucoord.cli.onboarding import read_host
 from gpucoord.config.edit import add_nodes, remove_node
-from gpucoord.config.read import KEYS, load, parse
+from gpucoord.config.keys import KEYS
+from gpucoord.config.read import load, parse
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.settings import NodeSpec, Settings
 
@@ -65,6 +66,13 @@ def test_a_layout_that_cannot_be_edited_safely_is_left_alone(tmp_path):
         ("[policy]\nignore_processes = 'Xorg'", "a list"),
         ("[policy]\nignore_memory = 500", "500M"),
         ("[users.ann]\nweight = true", "above zero"),
+        ("[users.ann]\nweight = inf", "above zero"),
+        ("[users.ann]\ncap = '4'", "users.ann.cap: expected a whole number"),
+        ("[users.ann]\nguarantee = 4\ncap = 2", "users.ann.guarantee is 4, above its cap of 2"),
+        ("[policy]\ncap = 4\nhard_cap = 2", "policy.cap is 4, above its hard_cap of 2"),
+        ("[policy]\ncap = 2\n[users.ann]\nguarantee = 4", "above ann's cap of 2 GPUs"),
+        ("[groups.nlp]\nmembers = ['ann']\ncap = 1\n[users.ann]\nguarantee = 2", "the group nlp's cap"),
+        ("[groups.nlp]\nguarantee = 2", "nobody in it"),
     ],
 )
 def test_mistakes_are_named_with_their_fix(text, advice):
@@ -77,7 +85,7 @@ def test_the_example_has_every_key_at_its_default():
     assert [key for key in keys if not re.search(rf"^(# )?{key} = ", EXAMPLE, re.MULTILINE)] == []
     settings = parse(EXAMPLE)
     assert (settings.coordinator, settings.policy) == (Settings().coordinator, Settings().policy)
-    assert "policy.half_life" in parse(re.sub(r"(?m)^# (?=\w+ = |\[)", "", EXAMPLE)).unused
+    assert parse(re.sub(r"(?m)^# (?=\w+ = |\[)", "", EXAMPLE)).unused == ("users.NAME.slack", "hooks")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from gpucoord.model.snapshot import Access, Snapshot
 from gpucoord.nodes.payload import authorized_keys, enrolment
 from gpucoord.policy.incidents import find_incidents
 from gpucoord.policy.occupancy import judge
+from gpucoord.policy.outlook import Outlook
 from gpucoord.policy.plan import plan
 from tests.support.builders import node, queued, running
 
@@ -63,7 +64,7 @@ def test_a_request_keeps_its_gpus_while_its_gate_connects_and_is_not_granted_bef
     nodes = (node("a", ".", team={"bob": Access("bob", connected=False)}),)
     result = plan(Snapshot(nodes, (queued(1, account="bob"), queued(2))), 0)
     assert (result.changes, result.summon) == ([], {("bob", "a")})
-    assert "kept for lease 1" in result.waits[2].reason
+    assert "kept for lease 1" in Outlook(result).reason(2)
 
 
 def test_a_node_that_is_closed_to_somebody_is_kept_from_nobody_and_still_takes_their_exports():
@@ -71,7 +72,7 @@ def test_a_node_that_is_closed_to_somebody_is_kept_from_nobody_and_still_takes_t
     leases = (queued(1, account="bob"), queued(2), queued(3, kind=Kind.PROCESS, account="bob", holder="0:1:1"))
     result = plan(Snapshot(nodes, leases), 0)
     assert [change.lease.id for change in result.changes] == [2, 3]
-    assert (result.waits[1].reason, result.summon) == ("a: no way in", set())
+    assert (Outlook(result).reason(1), result.summon) == ("a: no way in", set())
 
 
 @pytest.fixture

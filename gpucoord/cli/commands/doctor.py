@@ -17,6 +17,7 @@ from gpucoord.cli.checkup import Finding
 from gpucoord.cli.terminal import paint, print_json, wrap
 from gpucoord.client import membership
 from gpucoord.client.connection import NobodyListens, reach
+from gpucoord.config.keys import LIMITS
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load
 from gpucoord.model.errors import BadRequest, GpuError
@@ -73,7 +74,11 @@ def _examine() -> list[Finding]:
 def _as_understood(settings: Settings) -> dict[str, Any]:
     """Times are in seconds, and sizes in MiB."""
     nodes = {spec.name: {key: value for key, value in vars(spec).items() if key != "name"} for spec in settings.nodes}
-    return asdict(settings) | {"nodes": nodes}
+    understood = asdict(settings)
+    quotas = understood.pop("quotas")
+    for name, quota in quotas.pop("nodes").items():
+        nodes[name] |= {key: quota[key] for key in LIMITS}
+    return understood | dict(quotas) | {"nodes": nodes}
 
 
 def _print(finding: Finding) -> None:

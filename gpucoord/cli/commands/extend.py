@@ -2,7 +2,8 @@
 
 With no id: the lease that this shell is in, or your only one. A lease that is
 past its time gets TIME from now. A reservation with no end is kept for at
-least TIME more, even if its GPUs stay empty.
+least TIME more, even if its GPUs stay empty. It is refused only if it would
+delay a booking or the request that is next for its GPUs, or pass max_time.
 
 Examples:
   gpu extend 2h
@@ -34,6 +35,10 @@ def run(args: argparse.Namespace) -> None:
         chosen = args.id or implied_lease(connection, f"gpu extend {{}} {format_duration(seconds)}")
         answer = connection.call("extend", lease=chosen, seconds=seconds)
     lease = answer["lease"]
+    if answer.get("refusal"):
+        say(answer["refusal"])
+        print(f"lease {chosen} is kept, and still ends {describe.local_time(lease['expires_at'])}")
+        return
     if lease["expires_at"]:
         print(f"lease {chosen} now ends {describe.local_time(lease['expires_at'])} ({describe.time_left(lease)})")
     elif lease["time_s"]:

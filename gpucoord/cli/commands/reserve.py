@@ -7,6 +7,7 @@ sees no GPU.
 
 Examples:
   gpu reserve -g 2 -t 2h
+  gpu reserve --at "fri 09:00" -t 8h -g 4
   eval "$(gpu reserve --export)"
   gpu reserve --adopt --note "started before gpucoord"
 """
@@ -14,12 +15,14 @@ Examples:
 import argparse
 import os
 import shlex
+import time
 from dataclasses import replace
 
 from gpucoord.cli import flags, requesting, session
 from gpucoord.cli.caller import calling_shell
 from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.terminal import say
+from gpucoord.cli.when import parse_moment
 from gpucoord.client.connection import Connection, connect, reach
 from gpucoord.client.job import Job
 from gpucoord.client.reservation import holder_of, variables_of
@@ -35,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--export", action="store_true", help="no tmux: print lines for `eval`; ends with this shell")
     how.add_argument("--adopt", action="store_true", help="lease the GPUs my processes already use: one lease a node")
+    how.add_argument("--at", metavar="WHEN", help='book ahead, for --time: "fri 09:00", "tomorrow 9am", +2h')
     flags.add_request_flags(parser)
     flags.add_environment_flags(parser)
 
@@ -47,7 +51,8 @@ def run(args: argparse.Namespace) -> int:
     elif args.export:
         request = flags.read_request(args, Kind.PROCESS, attended=True, holder=holder_of(calling_shell))
     else:
-        request = flags.read_request(args, Kind.SHELL, attended=not args.detach)
+        start_at = None if args.at is None else parse_moment(args.at, time.time())
+        request = flags.read_request(args, Kind.SHELL, attended=not (args.detach or start_at), start_at=start_at)
         job = Job(None, args.chdir, flags.read_environment(args))
     raise_on_interrupt()
     with connect() as connection:
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         submission = Submission(connection, request, job, args.dry_run)
         if args.dry_run:
             return requesting.report_dry_run(submission, args.json)
-        if args.detach:
+        if args.detach or args.at:
             return requesting.submit_and_leave(submission, args.json)
         tracker = requesting.submit_and_wait(submission)
         if args.export:
@@ -78,8 +83,8 @@ def _refuse_contradictions(args: argparse.Namespace) -> None:
         raise BadRequest("--export must wait for its GPUs, to print them: leave out -d, or add --no-wait")
     if args.adopt and args.gpus is not None:
         raise BadRequest("--adopt takes the GPUs that are in use: leave out -g, or choose among them with --gpu-ids")
-    if args.json and not (args.detach or args.dry_run or args.adopt):
-        raise BadRequest("--json goes with -d, --adopt or --dry-run")
+    if args.json and not (args.detach or args.dry_run or args.adopt or args.at):
+        raise BadRequest("--json goes with -d, --at, --adopt or --dry-run")
 
 
 def _adoptable(connection: Connection, request: Request) -> list[Request]:

@@ -7,6 +7,7 @@ terminal does not. What it leaves running when it exits is stopped.
 Examples:
   gpu run -- python train.py
   gpu run -g 4 -t 12h -d --note "ablation" -- torchrun train.py
+  gpu run -d --preemptible -- python train.py --resume
   gpu run --on node02 --gpu-ids 0,1 -e SEED=3 -- ./evaluate.sh
 """
 
@@ -27,6 +28,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "gpu run [OPTIONS] -- COMMAND [ARGUMENT ...]"
     parser.add_argument("-d", "--detach", action="store_true", help="print the lease's id and return")
     flags.add_request_flags(parser)
+    parser.add_argument(
+        "--preemptible",
+        action="store_true",
+        help="run on spare GPUs; be stopped, and started again, when others need them",
+    )
     flags.add_environment_flags(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -38,8 +44,14 @@ def run(args: argparse.Namespace) -> int:
     if args.json and not (args.detach or args.dry_run):
         raise BadRequest("--json goes with -d or --dry-run: in the foreground, the output is the job's")
     keyboard = Keyboard()
-    job = Job(command, args.chdir, flags.read_environment(args), None if args.detach else keyboard.describe())
-    request = flags.read_request(args, Kind.JOB, name=job.label, attended=not args.detach)
+    job = Job(
+        command,
+        args.chdir,
+        flags.read_environment(args),
+        None if args.detach else keyboard.describe(),
+        args.preemptible,
+    )
+    request = flags.read_request(args, Kind.JOB, name=job.label, attended=not args.detach, preemptible=args.preemptible)
     raise_on_interrupt()
     with connect() as connection:
         submission = Submission(connection, request, job, args.dry_run)

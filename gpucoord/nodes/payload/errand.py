@@ -57,7 +57,7 @@ def stage(token: str, node: str, job: dict[str, Any], proof: Any, otherwise: str
     if not dry_run:
         path = files.job_path(token, node)
         files.make_private_dir(os.path.dirname(path))
-        kept = {key: job[key] for key in ("command", "umask", "foreground")}
+        kept: dict[str, Any] = {key: job[key] for key in ("command", "umask", "foreground", "starts") if key in job}
         files.write(path, json.dumps(dict(kept, directory=directory, env=env, user=job["env"].get("GPU_USER"))))
     return {"directory": directory, "shared": shared}
 

@@ -1,7 +1,8 @@
 """A lease's files on a node. The gate, the supervisors and the client share nothing else.
 
 jobs/TOKEN.NODE.json          the command, directory and environment; from the client; goes with the lease
-runs/TOKEN.started            from the first supervisor: a job file is good for one start
+runs/TOKEN.started            from the first supervisor: a job file is good for one start. One that has
+                          `starts` may have that many attempts, and a preempted supervisor removes this link
 runs/TOKEN.NODE.ATTEMPT/
     lease.json                from the gate: what was granted
     orders.json               from the gate: the strict limit, kill_after, the latest notice

@@ -37,7 +37,7 @@ class Gate:
             return tmux.ensure_server()
         run = Run.of(token, self.node, attempt)
         if verb == "start":
-            self.watches[token, attempt] = self._start(run, token, **args)
+            self.watches[token, attempt] = self._start(run, token, attempt, **args)
         elif verb == "watch":
             self.watches.setdefault(
                 (token, attempt), HolderWatch(args["holder"]) if args["holder"] else SessionWatch(run)
@@ -45,12 +45,12 @@ class Gate:
         elif verb == "forget":
             files.remove(files.job_path(token, self.node))
             self.watches = {key: watch for key, watch in self.watches.items() if key[0] != token or watch.lingers}
-        elif verb not in ("stop", "lapse", "limit", "warn"):
+        elif verb not in ("stop", "preempt", "lapse", "limit", "warn"):
             raise ValueError(f"unknown verb {verb!r}")
         elif not os.path.isdir(run.directory) or run.is_over:
             pass
-        elif verb == "stop":
-            run.ask_to_stop("stopped", signal.SIGTERM)
+        elif verb in ("stop", "preempt"):
+            run.ask_to_stop("stopped" if verb == "stop" else "preempted", signal.SIGTERM)
         elif verb == "lapse":
             run.mark_over()
         elif verb == "limit":
@@ -60,7 +60,7 @@ class Gate:
         return None
 
     def _start(
-        self, run: Run, token: str, lease: int, shell: bool, indexes: Any, uuids: Any, **limits: Any
+        self, run: Run, token: str, attempt: int, lease: int, shell: bool, indexes: Any, uuids: Any, **limits: Any
     ) -> SessionWatch:
         variables, orders = lease_variables(lease, indexes, uuids), _limits(**limits)
         if os.path.exists(run.directory):
@@ -71,6 +71,8 @@ class Gate:
             raise ValueError("it has been started before")
         if job is None and not (shell and self._is_own):
             raise ValueError(f"its job file is not on {self.node}")
+        if job and "starts" in job and not 1 <= attempt <= job["starts"]:
+            raise ValueError("it has been started as often as its job file allows")
         record = {"id": lease, "shell": not (job and job["command"]), "job": path, "started": started}
         record.update(variables=variables, host=socket.gethostname(), user=job and job.get("user"))
         try:

@@ -40,6 +40,7 @@ class Supervisor:
         job = files.read_json(self._lease["job"])
         if job is None and self._is_job:
             raise OSError(f"its job file {self._lease['job']} is gone")
+        self._may_restart = bool(job and "starts" in job)
         self._child = self._prepare_child(job or {})
         self._console = Console(self._child, self._log, listener, self._catch_signals(), bool(self._foreground))
         self._console.follow_pane_size()
@@ -79,8 +80,9 @@ class Supervisor:
 
     def see_through(self) -> dict[str, Any]:
         """Run the command to its end, and say how that was."""
-        if self._run.stop_request() and not self._run.is_over:
-            return {"outcome": "stopped"}
+        stop = self._run.stop_request()
+        if stop and not self._run.is_over:
+            return {"outcome": "preempted" if stop[0] == "preempted" else "stopped"}
         if self._window == MAIN and not self._claim_start():
             return {"outcome": "broken", "detail": "it has been started before"}
         self._child.start()
@@ -90,9 +92,11 @@ class Supervisor:
                 self._reread_orders()
             self._react()
         self._console.drain()
-        if self._is_job:  # its secrets need not wait for the coordinator
+        if self._is_job:
+            # One that may come back gives up its claim. Any other's secrets need not wait for the coordinator.
+            comes_back = self._may_restart and self._outcome == "preempted"
             with contextlib.suppress(OSError):
-                files.remove(self._lease["job"])
+                files.remove(self._lease["started" if comes_back else "job"])
         status = self._child.status
         killer = os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None
         remarks = []
@@ -158,7 +162,7 @@ class Supervisor:
         elif self._seconds_left() <= 0:
             self._reread_orders()  # it may just have been extended
             if self._seconds_left() <= 0 and not self._sweep:
-                self._console.announce(f"lease {self._lease['id']} has reached its strict time limit")
+                self._console.announce(f"lease {self._lease['id']} has reached its time limit, and is stopped")
                 with contextlib.suppress(OSError):
                     self._run.ask_to_stop("timed_out", signal.SIGTERM)
                 self._begin_sweep("timed_out", signal.SIGTERM)

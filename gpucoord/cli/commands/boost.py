@@ -1,0 +1,35 @@
+"""Put somebody first in the queue until a deadline. Only an admin may.
+
+Their requests go before all but bookings, and only hard caps bind them. No
+running work is stopped for it. Everybody sees it in `gpu status`.
+
+Examples:
+  gpu boost ann --until "fri 18:00" --note "paper deadline"
+  gpu boost ann --off
+"""
+
+import argparse
+import time
+
+from gpucoord.cli import describe
+from gpucoord.cli.when import parse_moment
+from gpucoord.client.connection import connect
+from gpucoord.model import protocol
+from gpucoord.model.text import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("user", metavar="NAME", help="a person, or an account")
+    how = parser.add_mutually_exclusive_group(required=True)
+    how.add_argument("--until", metavar="WHEN", help='as in "fri 18:00", "2027-03-01 14:00" or +2d')
+    how.add_argument("--off", action="store_true", help="end their boost now")
+    parser.add_argument("--note", metavar="TEXT", help="why, for whoever reads `gpu status`")
+
+
+def run(args: argparse.Namespace) -> None:
+    until = None if args.off else parse_moment(args.until, time.time())
+    with connect() as connection:
+        connection.check_versions(protocol.WITH_QUEUE)
+        connection.call("boost", user=args.user, until=until, note=args.note)
+    news = f"goes first until {describe.full_time(until)}" if until else "is no longer boosted"
+    print(printable(f"{args.user} {news}"))

@@ -1,0 +1,142 @@
+"""Replay jobs through the scheduler, and print how long they would wait.
+
+With no TRACE it replays your team's own history, on its nodes and under its
+quotas. A TRACE is a CSV file with the columns job,user,submit_s,duration_s,gpus
+and optionally limit_s; weights and quotas then come from your config. A job
+that is larger than a node takes whole nodes. No job is ever stopped.
+
+Examples:
+  gpu simulate --add-nodes 1
+  gpu simulate jobs.csv --nodes 4 --policy slurm --json
+"""
+
+import argparse
+import csv
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpucoord.cli.scenario import Scenario, describe_nodes
+from gpucoord.cli.terminal import Cell, print_json, say, table
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.text import count
+from gpucoord.model.units import HOUR, format_duration
+from gpucoord.policy.quotas import check_guarantees_fit
+from gpucoord.policy.simulator.baselines import Fifo, Slurm
+from gpucoord.policy.simulator.live import Live
+from gpucoord.policy.simulator.replay import Run, Scheduler, replay, summarize
+
+MOST_NODES, MOST_GPUS = 1024, 64
+WAITS = {"mean_wait_h": "MEAN WAIT", "p95_wait_h": "95% WITHIN", "max_wait_h": "LONGEST"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", metavar="TRACE", nargs="?", help="a CSV file, or - for standard input")
+    how_many = parser.add_mutually_exclusive_group()
+    how_many.add_argument("--nodes", metavar="N", type=int, help="how many nodes (default, with no TRACE: yours)")
+    how_many.add_argument("--add-nodes", metavar="N", type=int, help="with no TRACE: more nodes like your largest")
+    parser.add_argument("--gpus-per-node", metavar="N", type=int, help="default: yours, or 8 for a TRACE")
+    parser.add_argument(
+        "--policy", choices=("default", "slurm", "fifo"), default="default", help="gpucoord's, or a baseline"
+    )
+    parser.add_argument("--schedule", metavar="FILE", help="also write job,start_s,end_s,nodes there, as CSV")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    _check(args)
+    given = Scenario.of_file(args.trace) if args.trace else Scenario.of_team()
+    nodes = len(given.sizes) + args.add_nodes if args.add_nodes else args.nodes
+    scenario = given.resized(nodes, args.gpus_per_node).without_misfits()
+    runs = _replay(scenario, args.policy)
+    summary = {"policy": args.policy} | _summary(scenario, runs)
+    if given.sizes and given.sizes != scenario.sizes:
+        today = given.without_misfits()
+        summary["today"] = _summary(today, _replay(today, args.policy))
+    if args.schedule:
+        _write_schedule(args.schedule, runs)
+    if args.json:
+        print_json(summary)
+    else:
+        _print(summary)
+
+
+def _check(args: argparse.Namespace) -> None:
+    for flag, most in (("nodes", MOST_NODES), ("add-nodes", MOST_NODES), ("gpus-per-node", MOST_GPUS)):
+        if (number := getattr(args, flag.replace("-", "_"))) is not None and not 1 <= number <= most:
+            raise BadRequest(f"--{flag} cannot be {number}: give a number from 1 to {most}")
+    if args.trace is not None and args.nodes is None:
+        raise BadRequest("a trace does not say how many nodes there were: add --nodes N")
+    paths = [args.trace or "", args.schedule or ""]
+    if all(map(os.path.exists, paths)) and os.path.samefile(*paths):
+        raise BadRequest("--schedule would overwrite the trace: name another file")
+
+
+def _replay(scenario: Scenario, policy: str) -> list[Run]:
+    jobs, sizes = scenario.jobs, list(scenario.sizes.values())
+    scheduler: Scheduler
+    if policy == "default":
+        check_guarantees_fit(scenario.quotas, sum(sizes))
+        scheduler = Live(scenario.sizes, scenario.policy, scenario.quotas)
+    else:
+        scheduler = Fifo(sizes) if policy == "fifo" else Slurm(sizes, len({job.user for job in jobs}))
+    try:
+        runs = replay(jobs, scheduler, _progress(len(jobs)))
+    finally:
+        if os.isatty(2):
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    started = {run.job for run in runs}
+    if stuck := next((job for job in jobs if job not in started), None):
+        raise BadRequest(f"job {stuck.id} needs {stuck.gpus} GPUs, more than a hard cap allows {stuck.user}: raise it")
+    return runs
+
+
+def _progress(total: int) -> Callable[[int], None]:
+    """One line that is redrawn on a terminal, and a line now and then in a log."""
+    is_terminal, due = os.isatty(2), time.monotonic() + (0.5 if os.isatty(2) else 2)
+
+    def report(started: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due, text = time.monotonic() + (0.2 if is_terminal else 5), f"replayed {started} of {total} jobs"
+            if is_terminal:
+                print(f"\rgpu: {text}", end="", file=sys.stderr, flush=True)
+            else:
+                say(text)
+
+    return report
+
+
+def _summary(scenario: Scenario, runs: Sequence[Run]) -> dict[str, Any]:
+    return {"gpus_by_node": list(scenario.sizes.values())} | summarize(runs, sum(scenario.sizes.values()))
+
+
+def _print(summary: dict[str, Any]) -> None:
+    def row(label: str, figures: dict[str, Any], last: str) -> list[Cell]:
+        return [label, str(figures["jobs"]), *(format_duration(figures[key] * HOUR) for key in WAITS), last]
+
+    def titles(first: str, last: str) -> list[Cell]:
+        return [(title, "dim") for title in (first, "JOBS", *WAITS.values(), last)]
+
+    clusters = [("today: ", summary["today"]), ("with ", summary)] if "today" in summary else [("", summary)]
+    rows = [titles("", "BUSY")]
+    rows += [row(when + describe_nodes(it["gpus_by_node"]), it, f"{it['utilization']:.0%}") for when, it in clusters]
+    rows += [[""] * len(rows[0]), titles("USER", "GPU-HOURS")]
+    rows += [row(user, figures, f"{figures['gpu_hours']:.1f}") for user, figures in summary["users"].items()]
+    print(f"{count(summary['jobs'], 'job')} under the {summary['policy']} policy\n")
+    print("\n".join(table(rows, ".>>>>>")))
+
+
+def _write_schedule(path: str, runs: Sequence[Run]) -> None:
+    try:
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(("job", "start_s", "end_s", "nodes"))
+            for run in runs:
+                job = "'" * run.job.id.startswith(("=", "+", "-", "@")) + run.job.id  # or a spreadsheet would run it
+                times = (f"{seconds:.6f}".rstrip("0").rstrip(".") for seconds in (run.start_s, run.end_s))
+                writer.writerow((job, *times, "+".join(map(str, sorted(run.nodes)))))
+    except OSError as error:
+        raise GpuError(f"cannot write {path}: {error.strerror}. Choose another place") from None

@@ -1,0 +1,72 @@
+"""The part of `gpu status` that appears only when there is a queue, a booking or a boost."""
+
+from __future__ import annotations
+
+from gpucoord.cli import describe
+from gpucoord.cli.terminal import Cell, clip, paint, table, wrap
+from gpucoord.client.prospects import expected_start, moment
+from gpucoord.model.text import commas, count
+from gpucoord.model.units import format_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpucoord.cli.describe import Json
+
+MOST_ROWS = 20
+
+
+def draw(status: Json) -> list[str]:
+    queued = [lease for lease in status["leases"] if lease["state"] == "queued"]
+    booked = [lease for lease in queued if lease.get("booked_at") and not lease["position"]]
+    waiting = sorted((lease for lease in queued if lease not in booked), key=lambda lease: lease["position"] or 0)
+    lines = []
+    if waiting:
+        since = status.get("contended_since")
+        lines += ["", paint("Waiting", "bold") + (paint(f"  contended since {moment(since)}", "dim") if since else "")]
+        lines += _with_reasons(waiting, list(map(_waiting_row, waiting[:MOST_ROWS])))
+        lines += _shares(status.get("shares", []))
+    if booked:
+        booked.sort(key=lambda lease: -describe.seconds_since(lease["booked_at"]))
+        lines += ["", paint("Booked", "bold"), *_with_reasons(booked, list(map(_booked_row, booked[:MOST_ROWS])))]
+    for boost in status.get("boosts", ()):
+        text = f"{boost['user']} is boosted until {moment(boost['until'])}, by {boost['by']}"
+        lines += ["", *wrap(text + (f": {boost['note']}" if boost["note"] else ""), "", "yellow")]
+    return lines
+
+
+def _waiting_row(lease: Json) -> list[Cell]:
+    tier = lease.get("tier")
+    return [
+        f"{lease['position'] or '?'}.",
+        *_who_and_what(lease),
+        f"for {describe.rough(describe.seconds_since(lease['submitted_at']))}",
+        f"start {expected_start(lease['eta'])}",
+        ("" if tier in (None, "within_share") else str(tier).replace("_", " "), "dim"),
+        lease["note"] or "",
+    ]
+
+
+def _booked_row(lease: Json) -> list[Cell]:
+    window = f"{moment(lease['booked_at'])} for {format_duration(lease['time_s'])}"
+    return [*_who_and_what(lease), window, lease["note"] or ""]
+
+
+def _who_and_what(lease: Json) -> list[Cell]:
+    name = clip(lease["name"] or lease["kind"], 16)
+    return [f"#{lease['id']}", describe.owner(lease), count(lease["gpu_count"], "GPU"), name]
+
+
+def _with_reasons(leases: list[Json], rows: list[list[Cell]]) -> list[str]:
+    """A run of requests with the same reason has it once, under the first."""
+    lines, last = [], None
+    for lease, line in zip(leases, table(rows, indent="  "), strict=False):
+        lines += [line, *(wrap(lease["reason"], "     ", "dim") if lease["reason"] not in (None, last) else [])]
+        last = lease["reason"]
+    return lines + [f"  and {len(leases) - len(rows)} more"] * (len(leases) > len(rows))
+
+
+def _shares(shares: list[Json]) -> list[str]:
+    if len(shares) < 2:
+        return []
+    figures = commas(f"{each['user']} {each['used']:.0%} of {each['entitled']:.0%}" for each in shares)
+    return wrap(f"Recent use against fair share: {figures}", "  ")

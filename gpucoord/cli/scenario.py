@@ -1,0 +1,110 @@
+"""What `gpu simulate` replays: jobs, nodes and rules, from a file or from the team's own history."""
+
+import codecs
+import sys
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+from gpucoord.cli import describe
+from gpucoord.cli.terminal import say
+from gpucoord.client.connection import connect
+from gpucoord.config.paths import config_path
+from gpucoord.config.read import load
+from gpucoord.model import protocol
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.settings import Policy, Quota, Quotas
+from gpucoord.model.text import count
+from gpucoord.policy.simulator.replay import can_fit
+from gpucoord.policy.simulator.trace import TraceJob, parse_trace
+
+MOST_LEASES = 100_000
+
+
+@dataclass(frozen=True)
+class Scenario:
+    jobs: list[TraceJob]
+    sizes: dict[str, int]  # GPUs by node
+    policy: Policy
+    quotas: Quotas
+
+    @classmethod
+    def of_file(cls, name: str) -> Self:
+        settings = load(config_path())
+        try:
+            return cls(parse_trace(_read(name)), {}, settings.policy, settings.quotas)
+        except BadRequest as error:
+            raise BadRequest(f"{name}: {error}") from None
+
+    @classmethod
+    def of_team(cls) -> Self:
+        with connect() as connection:
+            connection.check_versions(protocol.WITH_QUEUE)
+            rules, leases = connection.call("rules"), connection.call("history", limit=MOST_LEASES)
+        leases = sorted((lease for lease in leases if lease["started_at"]), key=lambda lease: int(lease["id"]))
+        if not leases or not rules["sizes"]:
+            raise GpuError("no lease has run and ended yet, so there is nothing to replay: name a trace file")
+        began = min(map(_asked_at, leases))
+        quotas = {
+            kind: {name: _known(Quota, each) for name, each in rules["quotas"][kind].items()} for kind in vars(Quotas())
+        }
+        jobs = [_job(lease, began) for lease in leases]
+        return cls(jobs, rules["sizes"], _known(Policy, rules["policy"]), Quotas(**quotas))
+
+    def resized(self, nodes: int | None, gpus_per_node: int | None) -> Self:
+        """New nodes are like the largest."""
+        each = gpus_per_node or max(self.sizes.values(), default=8)
+        sizes = [(name, gpus_per_node or size) for name, size in self.sizes.items()]
+        sizes += [(f"new node {number}", each) for number in range(len(sizes), nodes or 0)]
+        return replace(self, sizes=dict(sizes[:nodes]))
+
+    def without_misfits(self) -> Self:
+        """A file is taken at its word, so a job in it that can never run is an error."""
+        sizes = list(self.sizes.values())
+        fits = {gpus: can_fit(gpus, sizes) for gpus in {job.gpus for job in self.jobs}}
+        misfits = [job for job in self.jobs if not fits[job.gpus]]
+        if misfits and (misfits[0].line or len(misfits) == len(self.jobs)):
+            job = misfits[0]
+            where = f"line {job.line}, column gpus: " if job.line else ""
+            raise BadRequest(
+                f"{where}job {job.id} needs {job.gpus} GPUs, which can never fit on {describe_nodes(sizes)}: "
+                "raise --nodes or --gpus-per-node"
+            )
+        if misfits:
+            say(f"left out, as too large for these nodes: {count(len(misfits), 'lease')}")
+        return replace(self, jobs=[job for job in self.jobs if fits[job.gpus]])
+
+
+def describe_nodes(sizes: list[int]) -> str:
+    return f"{count(len(sizes), 'node')} ({count(sum(sizes), 'GPU')})"
+
+
+def _read(name: str) -> str:
+    try:
+        raw = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+    except OSError as error:
+        raise BadRequest(f"{error.strerror}: check the path") from None
+    is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if is_wide else ("utf-8", "cp1252"):
+        try:
+            return raw.decode(encoding)
+        except UnicodeError:
+            continue
+    raise BadRequest("it is not text: save it as CSV in UTF-8")
+
+
+def _known(kind: Any, values: dict[str, Any]) -> Any:
+    """A newer coordinator may have more keys."""
+    return kind(**{key: value for key, value in values.items() if key in vars(kind())})
+
+
+def _asked_at(lease: dict[str, Any]) -> float:
+    return datetime.fromisoformat(lease["booked_at"] or lease["submitted_at"]).timestamp()
+
+
+def _job(lease: dict[str, Any], began: float) -> TraceJob:
+    held_s, owner = max(0, describe.held_s(lease) or 0), describe.owner(lease)
+    return TraceJob(
+        lease["id"], owner, _asked_at(lease) - began, held_s, lease["gpu_count"], lease["time_s"], lease["name"]
+    )

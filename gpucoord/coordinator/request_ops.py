@@ -1,0 +1,118 @@
+"""Asking for GPUs: trying a request out, submitting it, and what would start sooner."""
+
+import re
+import time
+from dataclasses import replace
+
+from gpucoord.coordinator import readiness
+from gpucoord.coordinator.session import Json, Names, Session
+from gpucoord.coordinator.tracking import tracking
+from gpucoord.coordinator.views import lease_view
+from gpucoord.model.errors import BadRequest, GpuError, NotYours
+from gpucoord.model.lease import Lease
+from gpucoord.model.orders import Change
+from gpucoord.model.request import NOT_FROM_CLIENTS, Kind, Request
+from gpucoord.model.snapshot import NodeState, Snapshot
+from gpucoord.policy.admission import admit
+from gpucoord.policy.offers import offers, try_out
+from gpucoord.policy.outlook import Outlook
+from gpucoord.policy.placement import candidates, closed_because, is_adoptable
+
+MOST_AHEAD = 5
+
+
+async def preview(session: Session, request: Json, with_advice: bool = False) -> Json:
+    """What would become of a request, with nothing held. One that can never be met is refused."""
+    caller, wanted = session.member(), _read_request(session, request)
+    snapshot = await readiness.fitting(session.coordinator, wanted)
+    trial = _admit(session, "", wanted, snapshot)
+    if trial.request.max_time and "preemptible" not in request:  # only an older client leaves that out
+        raise GpuError("this team sets max_time, which your gpu is too old to tell you of: upgrade your gpucoord")
+    outlook = Outlook(try_out(trial, snapshot, trial.submitted_at))
+    ready = outlook.plan.ready.get(trial.id)
+    if ready and wanted.kind.has_session:  # so that its gate is ready by the time its job file is
+        session.coordinator.gates.summon([(caller.account, ready.spots[0].node.name)])
+        session.coordinator.wake()
+    nodes = candidates(wanted, snapshot.nodes)
+    answer = {
+        "spots": [[vars(slot) for slot in spot.slots] for spot in (ready.spots if ready else ())],
+        "reason": None if ready else outlook.reason(trial.id),
+        "candidates": {
+            node.name: None if node.state in (NodeState.UP, NodeState.DRAINED) else f"{node.state}: {node.detail}"
+            for node in nodes
+        },
+        "closed": {node.name: why for node in nodes if (why := closed_because(wanted, node.access(caller.account)))},
+        "account": caller.account,
+        "empty_limit_s": snapshot.policy.empty_limit,
+        "no_show_s": snapshot.policy.idle_after + snapshot.policy.grace,
+    }
+    return answer | ({"lease": lease_view(trial, outlook)} | _advice(trial, outlook, trial.id) if with_advice else {})
+
+
+async def submit(session: Session, token: str, request: Json, only_with_room: bool = False) -> Json | None:
+    """Repeating it with the same token gives the same lease."""
+    if not re.fullmatch(r"[0-9a-f]{32}", token):
+        raise BadRequest("a token is 32 hexadecimal digits")
+    wanted = _read_request(session, request)
+    snapshot = await readiness.fitting(session.coordinator, wanted)
+    caller, lease = session.member(), session.ledger.lease_by_token(token)
+    if lease is None:
+        lease = _admit(session, token, wanted, snapshot)
+        if only_with_room and lease.id not in try_out(lease, snapshot, lease.submitted_at).ready:
+            return None
+        session.coordinator.commit([Change(lease, "submitted")], time.time())
+    if not caller.owns(lease):
+        raise NotYours("that token is somebody else's")
+    session.attend(lease)
+    session.coordinator.cycle()
+    return tracking(session, lease.id)
+
+
+async def advise(session: Session, lease: str) -> Json:
+    session.caller()
+    return _advice(session.lease(lease), session.coordinator.outlook, session.ledger.newest_id + 1)
+
+
+async def adoptable(session: Session, nodes: Names) -> Json:
+    """The indexes, by node, of GPUs that have no lease and only the caller's work."""
+    caller = session.member()
+    await readiness.fitting(session.coordinator, Request(Kind.ADOPTED, nodes=tuple(nodes)))
+    for poller in session.fleet.pollers.values():
+        poller.outdate()  # the work may have begun a moment ago
+    snapshot = await readiness.settled(session.coordinator)
+    holders = snapshot.holders()
+    found = {
+        node.name: [
+            gpu.index for gpu in node.gpus if gpu.uuid not in holders and is_adoptable(gpu, node.access(caller.account))
+        ]
+        for node in snapshot.nodes
+        if not nodes or node.name in nodes
+    }
+    return {name: indexes for name, indexes in found.items() if indexes}
+
+
+OPERATIONS = (preview, submit, advise, adoptable)
+
+
+def _read_request(session: Session, request: Json) -> Request:
+    try:
+        if request.keys().isdisjoint(NOT_FROM_CLIENTS):
+            return Request.from_json(request)
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise session.unknown_request()
+
+
+def _admit(session: Session, token: str, request: Request, snapshot: Snapshot) -> Lease:
+    caller, now = session.member(), time.time()
+    request = replace(request, staged=tuple(name for name in session.fleet.pollers if name in request.staged))
+    return admit(Lease(session.ledger.newest_id + 1, token, caller.account, caller.user, request, now), snapshot, now)
+
+
+def _advice(lease: Lease, outlook: Outlook, next_id: int) -> Json:
+    if not outlook.is_blocked(lease.id):
+        return {"behind": [], "offers": []}
+    return {
+        "behind": [{"id": str(each.id), "user": each.owner} for each in outlook.ahead_of(lease.id)[:MOST_AHEAD]],
+        "offers": [vars(offer) for offer in offers(lease, outlook.plan, next_id)],
+    }

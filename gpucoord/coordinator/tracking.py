@@ -1,0 +1,65 @@
+"""What a client needs to follow one lease: its view, what to wake for, and where its files are."""
+
+import time
+
+from gpucoord.coordinator.session import Json, Session
+from gpucoord.coordinator.views import event_view, lease_view
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.snapshot import NodeState
+from gpucoord.model.team import Caller
+from gpucoord.policy import notices, steps
+from gpucoord.policy.incidents import Incident, Trouble, find_incidents
+
+TOLD_OF = (*Trouble, notices.QUIET, notices.NO_SHOW, "idle_warning", "overtime_warning", "called_off", "preempted")
+
+
+def live_view(session: Session, lease: Lease, incidents: list[Incident]) -> Json:
+    trouble = session.coordinator.gates.trouble(lease.runs_as, lease.node or "") if lease.holding else None
+    return lease_view(lease, session.coordinator.outlook, incidents, trouble)
+
+
+def route_to(session: Session, caller: Caller, node: str) -> Json:
+    """How the coordinator logs in is for its own account alone. Teammates have ways of their own."""
+    login = session.team.login(caller.account, node)
+    route = session.fleet.route(node) | {"login": login and login.name}
+    if caller.account == session.team.owner:
+        return route
+    return {key: value for key, value in route.items() if key not in ("ssh", "python")}
+
+
+def progress(session: Session, lease: Lease) -> Json:
+    """The part of a lease's situation that a waiting client wants to hear of."""
+    outlook = session.coordinator.outlook
+    is_blocked = lease.state is State.QUEUED and lease.request.wait_s != 0 and outlook.is_blocked(lease.id)
+    poller = session.fleet.pollers.get(lease.node or "")
+    state, detail = poller.condition() if poller else (NodeState.ERROR, "it is not in the config")
+    trouble = session.coordinator.gates.trouble(lease.runs_as, lease.node or "") if state is NodeState.UP else detail
+    return {
+        "state": lease.state,
+        "attempt": lease.attempt,
+        "blocked": outlook.reason(lease.id) if is_blocked else None,
+        "node_trouble": trouble if lease.holding else None,
+    }
+
+
+def tracking(session: Session, lease_id: str | int) -> Json:
+    lease, caller = session.lease(lease_id), session.caller()
+    snapshot = session.coordinator.snapshot(time.time())
+    node = snapshot.node(lease.node)
+    login = session.team.login(lease.account, lease.node or "")
+    starts = session.ledger.starts_of(lease.id) if lease.request.preemptible else []
+    return {
+        "earlier": [
+            {"attempt": start.attempt, "route": route_to(session, caller, start.node)}
+            for start in starts
+            if start.node and start.node in session.fleet.pollers and (start.attempt != lease.attempt or not lease.gpus)
+        ],
+        "lease": live_view(session, lease, list(find_incidents(snapshot, time.time()))),
+        "progress": progress(session, lease),
+        "token": lease.token,
+        "route": node and route_to(session, caller, node.name),
+        "needs_uuids": node is not None and steps.needs_uuids(node),
+        "is_mine": caller.owns(lease),
+        "other_login": None if caller.account == lease.account else login.name if login else lease.account,
+        "events": list(map(event_view, session.ledger.events(lease.id, TOLD_OF))),
+    }

@@ -1,0 +1,77 @@
+"""What each person has used, and how long their work has run."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from gpucoord.model.lease import Lease
+from gpucoord.model.settings import Policy
+from gpucoord.model.units import HOUR
+
+SHORT_S = 4.0 * HOUR
+PREEMPTIBLE_RATE = 0.5
+RUNS_REMEMBERED = 20
+
+
+@dataclass(frozen=True)
+class Span:
+    """GPUs that somebody had for a while: one start of a lease, or work with no lease."""
+
+    owner: str
+    gpus: float
+    started_at: float
+    ended_at: float
+    rate: float = 1.0
+    lease_id: int | None = None
+    attempt: int | None = None
+    node: str | None = None
+
+    @classmethod
+    def of(cls, lease: Lease, until: float) -> Self:
+        start, rate = lease.started_at or 0, PREEMPTIBLE_RATE if lease.request.preemptible else 1.0
+        return cls(lease.owner, len(lease.gpus), start, max(start, until), rate, lease.id, lease.attempt, lease.node)
+
+
+class History:
+    def __init__(self, half_life: float = Policy.half_life) -> None:
+        self.half_life = half_life
+        self._mean_life = half_life / math.log(2)
+        self._used: dict[str, tuple[float, float, float]] = {}  # in all, on short work, and as of when
+        self._runs: defaultdict[object, deque[float]] = defaultdict(lambda: deque(maxlen=RUNS_REMEMBERED))
+
+    @property
+    def people(self) -> list[str]:
+        return list(self._used)
+
+    def decayed(self, seconds: float) -> float:
+        """What the last `seconds` of holding one GPU count for now."""
+        return -self._mean_life * math.expm1(-max(0.0, seconds) / self._mean_life)
+
+    def charge(self, span: Span) -> None:
+        length = span.ended_at - span.started_at
+        now = max(span.ended_at, self._used.get(span.owner, (0, 0, span.ended_at))[2])
+        cost = span.gpus * span.rate * self.decayed(length) * self._fade(now - span.ended_at)
+        total, short = self.used(span.owner, now)
+        is_short = span.lease_id is not None and length <= SHORT_S
+        self._used[span.owner] = total + cost, short + cost * is_short, now
+
+    def used(self, owner: str, now: float) -> tuple[float, float]:
+        """Decayed GPU-seconds of spans that have ended: in all, and on short work."""
+        total, short, as_of = self._used.get(owner, (0.0, 0.0, now))
+        fade = self._fade(now - as_of)
+        return total * fade, short * fade
+
+    def add_run(self, lease: Lease, seconds: float) -> None:
+        self._runs[lease.likeness].append(seconds)
+        self._runs[lease.owner, lease.request.kind].append(seconds)
+
+    def runs_like(self, lease: Lease) -> Sequence[float]:
+        return self._runs.get(lease.likeness, ())
+
+    def runs_of_owner(self, lease: Lease) -> Sequence[float]:
+        return self._runs.get((lease.owner, lease.request.kind), ())
+
+    def _fade(self, seconds: float) -> float:
+        return math.exp(-max(0.0, seconds) / self._mean_life)

@@ -1,0 +1,84 @@
+"""Which GPUs each booking will get, and what may be in its way."""
+
+from collections.abc import Iterable, Sequence
+
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.snapshot import Gpu, Snapshot
+from gpucoord.policy.occupancy import describe_work
+from gpucoord.policy.placement import wanted
+from gpucoord.policy.room import Room
+
+
+def assign(bookings: Iterable[Lease], room: Room) -> dict[int, list[Gpu]]:
+    """Each gets GPUs of its node, afresh in every plan, and those yet to begin are marked in the room."""
+    assigned, busy_until = {}, dict[str, float]()
+    for booking in sorted(bookings, key=lambda each: (each.waiting_since, not each.request.gpu_ids, each.id)):
+        node = room.snapshot.node(booking.request.prefer)
+        gpus = [
+            gpu
+            for gpu in (wanted(booking.request, node) if node else ())
+            if busy_until.get(gpu.uuid, 0) <= booking.waiting_since and not _is_booked_on(gpu, booking, room)
+        ]
+        gpus = assigned[booking.id] = sorted(gpus, key=lambda gpu: _cost(gpu, booking, room))[: booking.request.gpus]
+        for gpu in gpus:
+            busy_until[gpu.uuid] = booking.booked_until or 0
+            if booking.waiting_since > room.now:
+                room.booked.setdefault(gpu.uuid, []).append(booking)
+    return assigned
+
+
+def in_the_way(booking: Lease, gpus: Sequence[Gpu], room: Room) -> list[str]:
+    """The work on its GPUs that is not bound to be gone by its time."""
+    found = []
+    for gpu in gpus:
+        holder = room.taken.get(gpu.uuid)
+        if not gpu.in_service:
+            found.append(f"GPU {gpu.index} is {gpu.state}")
+        elif _is_late(gpu, booking, room) and holder:
+            has_end = (holder.stop_at or holder.expires_at or 0) > room.now
+            found.append(f"lease {holder.id} ({holder.owner}) {'runs past its start' if has_end else 'has no limit'}")
+        elif _is_late(gpu, booking, room):
+            found.append(f"{describe_work(gpu.work) or 'some memory'} is there with no lease and no limit")
+    return list(dict.fromkeys(found))
+
+
+def lateness(snapshot: Snapshot, now: float) -> dict[int, int]:
+    """For each booking, how many of its GPUs are missing or may not be free in time."""
+    room, assigned = survey(snapshot, now)
+    return {
+        booking.id: booking.request.gpus - sum(not _is_late(gpu, booking, room) for gpu in assigned[booking.id])
+        for booking in pending(snapshot)
+    }
+
+
+def missing(snapshot: Snapshot, now: float) -> int:
+    """How many booked GPUs there is no room for."""
+    assigned = survey(snapshot, now)[1]
+    return sum(booking.request.gpus - len(assigned[booking.id]) for booking in pending(snapshot))
+
+
+def pending(snapshot: Snapshot) -> list[Lease]:
+    return [lease for lease in snapshot.leases if lease.state is State.QUEUED and lease.request.start_at]
+
+
+def survey(snapshot: Snapshot, now: float) -> tuple[Room, dict[int, list[Gpu]]]:
+    room = Room(snapshot, (lease for lease in snapshot.leases if lease.holding), now)
+    return room, assign(pending(snapshot), room)
+
+
+def _is_booked_on(gpu: Gpu, booking: Lease, room: Room) -> bool:
+    """By a booking that has begun."""
+    holder = room.taken.get(gpu.uuid)
+    return bool(holder and (holder.booked_until or 0) > booking.waiting_since)
+
+
+def _is_late(gpu: Gpu, booking: Lease, room: Room) -> bool:
+    holder = room.taken.get(gpu.uuid)
+    gives_way = holder is not None and holder.request.preemptible
+    return not gives_way and room.free_by(gpu, booking) > max(booking.waiting_since, room.now)
+
+
+def _cost(gpu: Gpu, booking: Lease, room: Room) -> tuple[bool, bool, float]:
+    """Of those that will be free in time, the last: the others can take longer work meanwhile."""
+    is_late, end = _is_late(gpu, booking, room), room.free_by(gpu, booking)
+    return not gpu.in_service, is_late, end if is_late else -end

@@ -1,0 +1,56 @@
+"""Expected starts: requests, in their order, take the GPUs that are likely to come free first."""
+
+import math
+
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.snapshot import Gpu
+from gpucoord.policy.estimates import likely_length
+from gpucoord.policy.placement import wanted
+from gpucoord.policy.plan import Plan
+
+
+class Forecast:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._room, self._history = plan, plan.room, plan.room.snapshot.history
+        self._free_at = {gpu.uuid: self._likely_free(gpu) for node in self._room.snapshot.nodes for gpu in node.gpus}
+
+    def admit(self, lease: Lease) -> float:
+        """When it should start, infinite for unknown. Later requests are forecast around it."""
+        now, hold = self._room.now, self._plan.holds.get(lease.id)
+        if lease.id in self._plan.ready:
+            return now
+        if hold and hold.victims is not None:
+            start, uuids = hold.until, list(hold.uuids)
+        else:
+            start, uuids = self._earliest(lease)
+        if start == math.inf:
+            for uuid in hold.uuids if hold else ():
+                self._free_at[uuid] = max(self._free_at[uuid], hold.lapses_at if hold else now)
+            return math.inf
+        length = min(likely_length(lease, self._history), lease.request.time_s or math.inf)
+        self._free_at.update(dict.fromkeys(uuids, lease.booked_until or start + length))
+        return start if start > now else math.inf  # it is kept from free GPUs by something that has no known end
+
+    def _earliest(self, lease: Lease) -> tuple[float, list[str]]:
+        request, options = lease.request, []
+        for node in self._room.open_to(lease):
+            gpus = (gpu for gpu in wanted(request, node) if gpu.in_service)
+            first = sorted((self._available(lease, gpu), gpu.uuid) for gpu in gpus)[: request.gpus]
+            options.append((first[-1][0], first))
+        best = sorted(options)[: request.node_count]
+        if len(best) < request.node_count:
+            return math.inf, []
+        return best[-1][0], [uuid for _, first in best for _, uuid in first]
+
+    def _available(self, lease: Lease, gpu: Gpu) -> float:
+        start = self._free_at[gpu.uuid]
+        while self._room.booked and (booking := self._room.booking_against(lease, gpu, start)):
+            start = booking.booked_until or math.inf
+        return start
+
+    def _likely_free(self, gpu: Gpu) -> float:
+        room, holder = self._room, self._room.taken.get(gpu.uuid)
+        if holder is None:
+            return room.now if room.is_clearing(gpu) else math.inf
+        began = room.now if holder.state is State.QUEUED else holder.started_at or 0
+        return min(began + likely_length(holder, self._history, room.now - began), room.free_by(gpu, holder))

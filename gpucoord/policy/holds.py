@@ -1,0 +1,64 @@
+"""Which GPUs to set aside for a blocked request, and for how long that is worth their standing idle."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpucoord.model.lease import Lease
+from gpucoord.model.snapshot import Gpu, Node
+from gpucoord.policy.placement import wanted
+from gpucoord.policy.room import Hold, Room
+
+
+class Prospect(NamedTuple):
+    """On one node. The first three only fall while a hold stands, so the hold settles on a node."""
+
+    until: float
+    endless: int
+    busy: int
+    lapses_at: float
+    uuids: list[str]
+
+
+def choose_hold(lease: Lease, nodes: Sequence[Node], room: Room, needed_since: float) -> Hold | None:
+    """`needed_since` is when the oldest request that is at least as large began to wait."""
+    prospects = (_prospect(lease, node, room, needed_since) for node in nodes)
+    best = sorted(filter(None, prospects), key=lambda prospect: prospect[:3])[: lease.request.node_count]
+    if len(best) < lease.request.node_count:
+        return None
+    uuids = frozenset(uuid for prospect in best for uuid in prospect.uuids)
+    return Hold(lease, uuids, best[-1].until, min(prospect.lapses_at for prospect in best))
+
+
+def _prospect(lease: Lease, node: Node, room: Room, needed_since: float) -> Prospect | None:
+    need, free, ends = lease.request.gpus, room.free[node.name], []
+    for gpu in wanted(lease.request, node):
+        if not gpu.in_service or gpu.uuid in room.kept or (room.booked and room.booking_against(lease, gpu)):
+            continue
+        end = room.now if gpu.uuid in free else room.free_by(gpu, lease)
+        lapse = _patience_ends(lease, gpu, room, needed_since) if end == math.inf else math.inf
+        if lapse > room.now:
+            ends.append((end, gpu.uuid not in free, -lapse, gpu.uuid))
+    if len(ends) < need:
+        return None
+    ends.sort()
+    until, _, last_lapse, _ = ends[need - 1]
+    chosen = ends[:need]
+    endless, busy = sum(each[0] == math.inf for each in chosen), sum(each[1] for each in chosen)
+    if until < math.inf:  # of those that are free by then, the last: the rest may be used meanwhile
+        chosen = [each for each in ends if each[0] <= until][-need:]
+    return Prospect(until, endless, busy, -last_lapse, [each[-1] for each in chosen])
+
+
+def _patience_ends(lease: Lease, gpu: Gpu, room: Room, needed_since: float) -> float:
+    """When work with no known end stops being waited for.
+
+    Work that began after the request did is waited for at least as long as the request had waited by then. So each
+    lapse doubles the next hold, and a stream of long jobs cannot starve it.
+    """
+    holder = room.taken.get(gpu.uuid)
+    if holder is None:
+        began = room.snapshot.freed_at.get(gpu.uuid, needed_since)
+    else:
+        began = room.now if holder.started_at is None else holder.started_at
+    return max(began, needed_since) + max(room.snapshot.policy.hold_limit, began - lease.waiting_since)

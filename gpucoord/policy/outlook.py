@@ -1,0 +1,107 @@
+"""For each request that a plan leaves waiting: its place in line, its reason, and when it should start.
+
+None of it decides anything, so it is worked out only when somebody asks, and only as far down as they ask.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.text import printable
+from gpucoord.policy import bookings
+from gpucoord.policy.forecast import Forecast
+from gpucoord.policy.obstacles import explain
+from gpucoord.policy.plan import Plan
+from gpucoord.policy.queue import Queue, Tier
+from gpucoord.policy.shares import Shares
+
+FORECAST_DEPTH = 1000  # further down, an expected start would be a guess upon guesses
+
+
+@dataclass(frozen=True)
+class Place:
+    position: int
+    tier: Tier
+    eta: float | None
+
+
+class Outlook:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self._room = plan, plan.room
+        self._reasons: dict[object, str] = {}
+        self._places: dict[int, Place] = {}
+        self._projection = self._project()
+
+    @cached_property
+    def leases(self) -> dict[int, Lease]:
+        """As they are once the plan is carried out."""
+        before = {lease.id: lease for lease in self._room.snapshot.leases}
+        return before | {change.lease.id: change.lease for change in self.plan.changes}
+
+    @cached_property
+    def shares(self) -> Shares:
+        return self._new_queue().shares
+
+    def is_waiting(self, lease_id: int) -> bool:
+        return lease_id in self.leases and self.leases[lease_id].state is State.QUEUED
+
+    def is_blocked(self, lease_id: int) -> bool:
+        """One that only awaits a fresh reading is not, nor one that this plan has just put back."""
+        return self.is_waiting(lease_id) and lease_id not in self.plan.ready and lease_id not in self._requeued
+
+    def reason(self, lease_id: int) -> str | None:
+        if not self.is_blocked(lease_id):
+            return ready.reason if (ready := self.plan.ready.get(lease_id)) else None
+        lease = self.leases[lease_id]
+        if self._is_booked_ahead(lease):
+            obstacles = "; ".join(self.in_the_way(lease_id))
+            return printable(f"booked on {lease.request.prefer}" + f", where {obstacles}" * bool(obstacles))
+        key = lease_id if lease_id in self.plan.holds else (lease.line, *lease.request.ruled_out.items())
+        if key not in self._reasons:
+            self._reasons[key] = explain(lease, self._room, self.plan.queue.limits)
+        return self._reasons[key]
+
+    def in_the_way(self, lease_id: int) -> list[str]:
+        """Of a booking."""
+        booking, gpus = self.leases[lease_id], self.plan.booked.get(lease_id, [])
+        missing = ["it no longer has enough GPUs"] * (len(gpus) < booking.request.gpus)
+        return missing + bookings.in_the_way(booking, gpus, self._room)
+
+    def place(self, lease_id: int) -> Place | None:
+        """None for a booking whose time has not come."""
+        if not self.is_waiting(lease_id) or self._is_booked_ahead(self.leases[lease_id]):
+            return None
+        while lease_id not in self._places:
+            lease, tier, eta = next(self._projection)
+            self._places[lease.id] = Place(len(self._places) + 1, tier, None if eta == math.inf else eta)
+        return self._places[lease_id]
+
+    def ahead_of(self, lease_id: int) -> list[Lease]:
+        place = self.place(lease_id)
+        return [self.leases[number] for number in list(self._places)[: place.position - 1]] if place else []
+
+    @cached_property
+    def _requeued(self) -> set[int]:
+        return {change.lease.id for change in self.plan.changes if change.lease.state is State.QUEUED}
+
+    def _is_booked_ahead(self, lease: Lease) -> bool:
+        return (lease.request.start_at or 0) > self._room.now
+
+    def _new_queue(self) -> Queue:
+        waiting = [lease for lease in self.leases.values() if lease.state is State.QUEUED]
+        holding = [lease for lease in self.leases.values() if lease.holding]
+        return Queue(waiting, holding, self._room.snapshot, self._room.now)
+
+    def _project(self) -> Iterator[tuple[Lease, Tier, float]]:
+        """The order in which they would start if nobody else came."""
+        queue, forecast = self._new_queue(), Forecast(self.plan)
+        while line := queue.pop():
+            lease, cap = line.leases[0], queue.limits.exceeded(line.leases[0])
+            if cap and not line.is_over_cap:
+                queue.demote(line)
+                continue
+            is_known = len(self._places) < FORECAST_DEPTH and not (cap and cap.is_hard)
+            yield lease, line.tier, forecast.admit(lease) if is_known else math.inf
+            queue.granted(line)

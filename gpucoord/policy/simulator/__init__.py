@@ -1,0 +1,1 @@
+"""Replaying a trace of jobs through `plan`, or through a baseline."""
