@@ -131,4 +131,4 @@ def exit_code_of(lease: dict[str, Any]) -> int:
 def _has_news(tracker: Tracker, submission: Submission) -> bool:
     """In a pipeline, standard error is the job's own unless there is something that must be said."""
     is_elsewhere = tracker.lease["gpus"][0]["node"] in submission.other_directories
-    return os.isatty(2) or submission.request.strict or is_elsewhere
+    return os.isatty(2) or submission.request.time_s is not None or is_elsewhere

@@ -112,6 +112,7 @@ class Coordinator:
             self._reports,
             deserted=self._deserted,
             holds=self.outlook.plan.standing_holds,
+            cleared_for=self.outlook.plan.cleared_for,
             quotas=self._usable_quotas(nodes),
             boosts=tuple(boost for boost in self.ledger.boosts.values() if boost.until > now),
             history=self._accounts.history(settings.policy.half_life, now),

@@ -26,8 +26,6 @@ async def preview(session: Session, request: Json, with_advice: bool = False) ->
     caller, wanted = session.member(), _read_request(session, request)
     snapshot = await readiness.fitting(session.coordinator, wanted)
     trial = _admit(session, "", wanted, snapshot)
-    if trial.request.max_time and "preemptible" not in request:  # only an older client leaves that out
-        raise GpuError("this team sets max_time, which your gpu is too old to tell you of: upgrade your gpucoord")
     outlook = Outlook(try_out(trial, snapshot, trial.submitted_at))
     ready = outlook.plan.ready.get(trial.id)
     if ready and wanted.kind.has_session:  # so that its gate is ready by the time its job file is
@@ -97,7 +95,8 @@ OPERATIONS = (preview, submit, advise, adoptable)
 def _read_request(session: Session, request: Json) -> Request:
     try:
         if request.keys().isdisjoint(NOT_FROM_CLIENTS):
-            return Request.from_json(request)
+            # Only a client from before the queue leaves this out, and it tells its user of no new limit.
+            return replace(Request.from_json(request), spared="preemptible" not in request)
     except (ValueError, KeyError, TypeError):
         pass
     raise session.unknown_request()
@@ -106,7 +105,10 @@ def _read_request(session: Session, request: Json) -> Request:
 def _admit(session: Session, token: str, request: Request, snapshot: Snapshot) -> Lease:
     caller, now = session.member(), time.time()
     request = replace(request, staged=tuple(name for name in session.fleet.pollers if name in request.staged))
-    return admit(Lease(session.ledger.newest_id + 1, token, caller.account, caller.user, request, now), snapshot, now)
+    lease = admit(Lease(session.ledger.newest_id + 1, token, caller.account, caller.user, request, now), snapshot, now)
+    if request.spared and lease.request.max_time:
+        raise GpuError("this team sets max_time, which your gpu is too old to tell you of: upgrade your gpucoord")
+    return lease
 
 
 def _advice(lease: Lease, outlook: Outlook, next_id: int) -> Json:

@@ -10,7 +10,7 @@ from gpucoord.model.lease import Lease
 from gpucoord.model.settings import Policy
 from gpucoord.model.units import HOUR
 
-SHORT_S = 4.0 * HOUR
+SHORT_S = 2.0 * HOUR
 PREEMPTIBLE_RATE = 0.5
 RUNS_REMEMBERED = 20
 

@@ -93,7 +93,7 @@ class Lease:
     @cached_property
     def line(self) -> tuple[object, ...]:
         """Of the requests that share this, none can start before the oldest."""
-        return *self.shape, *self.likeness, self.request.start_at
+        return *self.shape, *self.likeness, self.request.start_at and self.id
 
     @property
     def waiting_since(self) -> float:

@@ -1,6 +1,6 @@
 """Everything that `plan` knows."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -111,6 +111,7 @@ class Snapshot:
     freed_at: Mapping[str, float] = field(default_factory=dict)  # when each GPU's last lease ended, by UUID
     deserted: Mapping[int, float] = field(default_factory=dict)  # requests without their client: when to give up
     holds: Mapping[int, float] = field(default_factory=dict)  # the last plan's `standing_holds`
+    cleared_for: Container[int] = ()  # and its `cleared_for`
     quotas: Quotas = field(default_factory=Quotas)
     boosts: tuple[Boost, ...] = ()
     history: History = field(default_factory=History)

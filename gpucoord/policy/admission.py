@@ -97,6 +97,12 @@ def _book(lease: Lease, snapshot: Snapshot, now: float) -> Lease:
     if not start <= now + LONGEST_S:
         raise BadRequest("a booking can be at most 3650d ahead")
 
+    concurrent = [each for each in snapshot.leases if bookings.overlap(lease, each)]
+    own = request.gpus + sum(each.request.gpus for each in concurrent if each.owner == lease.owner)
+    for cap in terms_of(lease.owner, snapshot.policy, snapshot.quotas).caps:
+        if cap.is_hard and own > cap.gpus:
+            raise BadRequest(f"with your other bookings for that time, it is more than {cap}: book fewer GPUs")
+
     def try_on(node: Node) -> tuple[tuple[object, ...], Lease] | None:
         trial = replace(lease, request=replace(request, prefer=node.name))
         booked = _with(snapshot, trial)
@@ -109,11 +115,11 @@ def _book(lease: Lease, snapshot: Snapshot, now: float) -> Lease:
     nodes = candidates(request, snapshot.nodes)
     if options := [option for option in map(try_on, nodes) if option]:
         return min(options, key=lambda option: option[0])[1]
-    names, end = [node.name for node in nodes], lease.booked_until or 0
+    names = [node.name for node in nodes]
     rivals = [
         f"lease {each.id} ({each.owner}, {count(each.request.gpus, 'GPU')})"
-        for each in snapshot.leases
-        if each.waiting_since < end and start < (each.booked_until or 0) and (each.node or each.request.prefer) in names
+        for each in concurrent
+        if (each.node or each.request.prefer) in names
     ]
     raise BadRequest(
         f"there is no room to book {count(request.gpus, 'GPU')} then, beside {commas(rivals)}: "

@@ -10,21 +10,26 @@ from gpucoord.policy.room import Room
 
 
 def assign(bookings: Iterable[Lease], room: Room) -> dict[int, list[Gpu]]:
-    """Each gets GPUs of its node, afresh in every plan, and those yet to begin are marked in the room."""
-    assigned, busy_until = {}, dict[str, float]()
-    for booking in sorted(bookings, key=lambda each: (each.waiting_since, not each.request.gpu_ids, each.id)):
+    """Each gets GPUs of its node, afresh in every plan, and they are marked in the room."""
+    assigned = {}
+    for booking in sorted(bookings, key=lambda each: (not each.request.gpu_ids, each.waiting_since, each.id)):
         node = room.snapshot.node(booking.request.prefer)
         gpus = [
             gpu
             for gpu in (wanted(booking.request, node) if node else ())
-            if busy_until.get(gpu.uuid, 0) <= booking.waiting_since and not _is_booked_on(gpu, booking, room)
+            if not any(overlap(booking, each) for each in (room.taken.get(gpu.uuid), *room.booked.get(gpu.uuid, ())))
         ]
         gpus = assigned[booking.id] = sorted(gpus, key=lambda gpu: _cost(gpu, booking, room))[: booking.request.gpus]
         for gpu in gpus:
-            busy_until[gpu.uuid] = booking.booked_until or 0
-            if booking.waiting_since > room.now:
-                room.booked.setdefault(gpu.uuid, []).append(booking)
+            room.booked.setdefault(gpu.uuid, []).append(booking)
     return assigned
+
+
+def overlap(booking: Lease, other: Lease | None) -> bool:
+    """Whether the other is a booking too, begun or not, for some of the same time."""
+    if other is None or other.booked_until is None:
+        return False
+    return other.waiting_since < (booking.booked_until or 0) and booking.waiting_since < other.booked_until
 
 
 def in_the_way(booking: Lease, gpus: Sequence[Gpu], room: Room) -> list[str]:
@@ -64,12 +69,6 @@ def pending(snapshot: Snapshot) -> list[Lease]:
 def survey(snapshot: Snapshot, now: float) -> tuple[Room, dict[int, list[Gpu]]]:
     room = Room(snapshot, (lease for lease in snapshot.leases if lease.holding), now)
     return room, assign(pending(snapshot), room)
-
-
-def _is_booked_on(gpu: Gpu, booking: Lease, room: Room) -> bool:
-    """By a booking that has begun."""
-    holder = room.taken.get(gpu.uuid)
-    return bool(holder and (holder.booked_until or 0) > booking.waiting_since)
 
 
 def _is_late(gpu: Gpu, booking: Lease, room: Room) -> bool:

@@ -7,14 +7,15 @@ from gpucoord.model.history import SHORT_S, History
 from gpucoord.model.lease import Lease
 from gpucoord.model.units import HOUR
 
+USED_OF_LIMIT = 0.25  # people declare generously
 UNHEARD_OF_S = 12.0 * HOUR  # for a first job with no declared time
 
 
 def expected_run(lease: Lease, history: History) -> float:
-    """The mean of runs like it, and of one guess: half its declared time, or else its owner's other runs."""
+    """The mean of runs like it, and of one guess: part of its declared time, or else its owner's other runs."""
     declared, runs = lease.request.time_s, history.runs_like(lease)
     if declared is not None:
-        return min(declared, (sum(runs) + declared / 2) / (len(runs) + 1))
+        return min(declared, (sum(runs) + declared * USED_OF_LIMIT) / (len(runs) + 1))
     others = history.runs_of_owner(lease)
     guess = (sum(others) + UNHEARD_OF_S) / (len(others) + 1)
     return (sum(runs) + guess) / (len(runs) + 1)

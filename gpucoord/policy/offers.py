@@ -70,7 +70,9 @@ def _is_limited(node: str, snapshot: Snapshot) -> bool:
 def _gaps(current: Plan) -> list[float]:
     """The times that are worth trying, longest first. They are rounded down, to be still true once typed."""
     room = current.room
-    starts = [hold.until for hold in current.holds.values()] + [each[0].waiting_since for each in room.booked.values()]
+    starts = [hold.until for hold in current.holds.values()] + [
+        each.waiting_since for some in room.booked.values() for each in some
+    ]
     spans = [start - room.now - MINUTE for start in starts if start < math.inf]
     gaps = {span // ROUND_TO_S * ROUND_TO_S or span // MINUTE * MINUTE for span in spans}
     gaps |= {quota.max_time for quota in room.snapshot.quotas.nodes.values() if quota.max_time}

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.text import printable
+from gpucoord.model.units import LONGEST_S
 from gpucoord.policy import bookings
 from gpucoord.policy.forecast import Forecast
 from gpucoord.policy.obstacles import explain
@@ -75,7 +76,9 @@ class Outlook:
             return None
         while lease_id not in self._places:
             lease, tier, eta = next(self._projection)
-            self._places[lease.id] = Place(len(self._places) + 1, tier, None if eta == math.inf else eta)
+            self._places[lease.id] = Place(
+                len(self._places) + 1, tier, eta if eta < self._room.now + LONGEST_S else None
+            )
         return self._places[lease_id]
 
     def ahead_of(self, lease_id: int) -> list[Lease]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
-from gpucoord.model.lease import Lease, State
+from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.model.orders import Change
+from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Gpu, Node, NodeState, Snapshot
 from gpucoord.policy import bookings, steps
 from gpucoord.policy.holds import choose_hold
@@ -19,6 +20,8 @@ from gpucoord.policy.reclaim import Reclaimer
 from gpucoord.policy.room import Hold, Room
 
 FRESH_S = 1.0
+# Those who ask only for what is spare stop nobody's ordinary work.
+MAY_TAKE = {Tier.OVER_CAP: (Reclaim.IDLE, Reclaim.PREEMPTIBLE), Tier.PREEMPTIBLE: (Reclaim.IDLE,)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Plan:
     ready: dict[int, Ready] = field(default_factory=dict)
     holds: dict[int, Hold] = field(default_factory=dict)
     wanted: dict[str, set[str]] = field(default_factory=dict)  # by node: who waits for room there, within their caps
+    cleared_for: set[int] = field(default_factory=set)  # waiters for whom GPUs have been taken back
     is_contended: bool = False  # a request that could fit has to wait
     reread: set[str] = field(default_factory=set)  # nodes to read now, ahead of their timer
     summon: set[tuple[str, str]] = field(default_factory=set)  # gates to connect, as (account, node)
@@ -73,6 +77,7 @@ def plan(snapshot: Snapshot, now: float) -> Plan:
     booked = bookings.assign((lease for lease in waiting if lease.request.start_at), room)
     queue = Queue(waiting, holding, snapshot, now)
     result = Plan(room, queue, changes, booked)
+    result.cleared_for = {lease.id for lease in waiting if lease.id in snapshot.cleared_for}
     reclaimer = Reclaimer(room, holding, ending=(change.lease.id for change in changes if not change.lease.holding))
     _Pass(result, reclaimer).serve_queue()
     result.changes += reclaimer.call_off()
@@ -94,15 +99,15 @@ class _Pass:
             spots = list(islice(self._room.spots(lease, nodes), lease.request.node_count))
             if len(spots) == lease.request.node_count:
                 self._room.take(self._offer(lease, spots, nodes), spots)
-                self._queue.granted(line, spots)
-                continue
-            if _is_out_of_patience(lease, self._room.now):
+                self._queue.granted(line, (spot.node.name for spot in spots))
+            elif _is_out_of_patience(lease, self._room.now) or lease.request.kind is Kind.ADOPTED:
                 self._queue.skip(line)
-                continue
-            if len(nodes) >= lease.request.node_count:
-                self._make_way_for(line, nodes)
-            if len(nodes) < len(self._room.open_to(lease)):  # a cap is in its way, and may not bind
-                self._queue.demote(line)
+            elif node := self._clear_for(line, nodes):
+                self._queue.granted(line, [node])
+            else:
+                self._hold_for(line, nodes)
+                if len(nodes) < len(self._room.open_to(lease)):  # a cap is in its way, and may not bind
+                    self._queue.demote(line)
 
     def _is_exhausted(self) -> bool:
         """Nothing that is further down could change anything."""
@@ -142,19 +147,26 @@ class _Pass:
         result.ready[lease.id] = Ready(reason, tuple(room.spots(lease, nodes) if is_trial else spots))
         return lease
 
-    def _make_way_for(self, line: Line, nodes: Sequence[Node]) -> None:
-        result, room, lease = self._result, self._room, line.leases[0]
+    def _clear_for(self, line: Line, nodes: Sequence[Node]) -> str | None:
+        """The node where GPUs are being taken back for it, if there is one."""
+        result, lease = self._result, line.leases[0]
+        if not self._reclaimer.has_any or _is_deserted(lease, self._room.snapshot):
+            return None
+        clearing = self._reclaimer.clear_for(lease, nodes, MAY_TAKE.get(line.tier, tuple(Reclaim)))
+        if clearing is None:
+            return None
+        self._keep(clearing.hold)
         result.is_contended = True
-        may_reclaim = self._reclaimer.has_any and line.tier is not Tier.OVER_CAP
-        if (
-            may_reclaim
-            and not _is_deserted(lease, room.snapshot)
-            and (found := self._reclaimer.clear_for(lease, nodes))
-        ):
-            self._keep(found[0])
-            result.changes += found[1]
-            self._queue.granted(line)
+        result.changes += clearing.changes
+        if any(change.lease.state is not State.RUNNING for change in clearing.changes):
+            result.cleared_for.add(lease.id)
+        return clearing.node
+
+    def _hold_for(self, line: Line, nodes: Sequence[Node]) -> None:
+        result, room, lease = self._result, self._room, line.leases[0]
+        if len(nodes) < lease.request.node_count:
             return
+        result.is_contended = True
         attempt = lease.owner, lease.shape, len(nodes), lease.request.time_s if room.booked else None
         if attempt in self._tried:
             return

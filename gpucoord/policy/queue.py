@@ -13,17 +13,17 @@ from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Snapshot
 from gpucoord.model.units import HOUR, MINUTE
 from gpucoord.policy.estimates import expected_run, is_short
-from gpucoord.policy.placement import Spot
 from gpucoord.policy.quotas import Allowances
 from gpucoord.policy.shares import ROUNDING, Shares, used_by_hand
 
-DOUBLING_S = 12.0 * HOUR  # twice the expected run time, or twice the standing, counts as asking this much later
+DOUBLING_S = 12.0 * HOUR  # twice the expected GPU time, or twice the standing, counts as asking this much later
 NEGLIGIBLE_S = 1.0 * MINUTE
 NEARLY_DUE_S = 1.0 * HOUR
 SWEEP = 3  # as many waiting requests that are alike, and have a name
 
 
 class Tier(IntEnum):
+    CLEARED = -1  # somebody has lost their GPUs for it, and that must not be in vain
     BOOKED = 0
     BOOSTED = 1
     GUARANTEED = 2
@@ -58,6 +58,7 @@ class Queue:
 
     def __init__(self, waiting: Iterable[Lease], holding: Sequence[Lease], snapshot: Snapshot, now: float) -> None:
         self._history, self._holds, self._now = snapshot.history, snapshot.holds, now
+        self._cleared_for = snapshot.cleared_for
         by_line: defaultdict[object, deque[Lease]] = defaultdict(deque)
         for lease in waiting:
             if not lease.request.start_at or lease.request.start_at <= now:
@@ -92,10 +93,10 @@ class Queue:
             return line
         return None
 
-    def granted(self, line: Line, spots: Sequence[Spot] = ()) -> None:
+    def granted(self, line: Line, nodes: Iterable[str] = ()) -> None:
         lease = line.leases[0]
         self.shares.add(lease)
-        self.limits.add(lease, (spot.node.name for spot in spots for _ in spot.gpus))
+        self.limits.add(lease, nodes)
         for person in self._people.values():
             self._review(person)
         self.skip(line)
@@ -165,19 +166,26 @@ class Queue:
     def _push(self, line: Line) -> None:
         first = line.leases[0]
         person = self._people[first.owner]
-        line.tier = tier = _tier(line, *person.status)
+        line.tier = tier = _tier(line, first.id in self._cleared_for, *person.status)
         rank = first.waiting_since
         if tier is not Tier.BOOKED:
-            rank += DOUBLING_S * math.log2(max(line.run_s, NEGLIGIBLE_S))
-        heapq.heappush(person.lines, (tier >= Tier.OVER_CAP, line.is_sweep, tier, rank, first.id, line))
+            rank += DOUBLING_S * math.log2(max(line.run_s, NEGLIGIBLE_S) * first.request.size)
+        heapq.heappush(
+            person.lines,
+            (tier >= Tier.OVER_CAP, line.is_sweep and tier is not Tier.CLEARED, tier, rank, first.id, line),
+        )
 
 
-def _tier(line: Line, is_boosted: bool, guaranteed: int, is_over: bool, may_run_short_work: bool) -> Tier:
+def _tier(
+    line: Line, is_cleared: bool, is_boosted: bool, guaranteed: int, is_over: bool, may_run_short_work: bool
+) -> Tier:
     request = line.leases[0].request
     if request.preemptible:
         return Tier.PREEMPTIBLE
     if line.is_over_cap:
         return Tier.OVER_CAP
+    if is_cleared:
+        return Tier.CLEARED
     if request.start_at:
         return Tier.BOOKED
     if is_boosted:

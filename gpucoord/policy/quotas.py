@@ -90,10 +90,10 @@ class Allowances:
             self._terms[owner] = terms_of(owner, self._policy, self._quotas)
         return self._terms[owner]
 
-    def add(self, lease: Lease, node_of_each_gpu: Iterable[str]) -> None:
+    def add(self, lease: Lease, nodes: Iterable[str]) -> None:
         if self.any_apply and not lease.request.preemptible:
             self._held.update(dict.fromkeys(self._pools(lease.owner), lease.request.size))
-            self._held.update(("node", node, lease.owner) for node in node_of_each_gpu)
+            self._held.update({("node", node, lease.owner): lease.request.gpus for node in nodes})
 
     def weight(self, owner: str) -> float:
         return self.terms(owner).weight if self.any_apply else 1.0

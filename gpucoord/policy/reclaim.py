@@ -1,6 +1,7 @@
 """Taking GPUs back: only for a waiter who then starts, and from as few leases as will do."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.model.orders import Change
@@ -12,6 +13,12 @@ from gpucoord.policy.placement import wanted
 from gpucoord.policy.room import Hold, Room
 
 HARM = {grounds: number for number, grounds in enumerate(Reclaim)}
+
+
+class Clearing(NamedTuple):
+    node: str
+    hold: Hold
+    changes: list[Change]
 
 
 def grounds_for(lease: Lease, snapshot: Snapshot, now: float) -> Reclaim | None:
@@ -42,27 +49,28 @@ class Reclaimer:
     def has_any(self) -> bool:
         return bool(self._nodes)
 
-    def clear_for(self, waiter: Lease, nodes: Sequence[Node]) -> tuple[Hold, list[Change]] | None:
-        request, room = waiter.request, self._room
-        key = waiter.shape, request.time_s if room.booked else None, *(node.name for node in nodes)
+    def clear_for(self, waiter: Lease, nodes: Sequence[Node], grounds: tuple[Reclaim, ...]) -> Clearing | None:
+        request = waiter.request
+        key = waiter.shape, grounds, request.time_s if self._room.booked else None, *(node.name for node in nodes)
         if key in self._hopeless or request.node_count > 1:
             return None
-        options = filter(None, (self._option(waiter, node) for node in nodes if node.name in self._nodes))
-        hold = min(options, key=self._cost, default=None)
-        if hold is None:
+        options = {node.name: self._option(waiter, node, grounds) for node in nodes if node.name in self._nodes}
+        holds = [(hold, name) for name, hold in options.items() if hold]
+        if not holds:
             self._hopeless.add(key)
             return None
+        hold, node = min(holds, key=lambda each: self._cost(each[0]))
         if request.wait_s is not None and hold.until > waiter.submitted_at + request.wait_s:
             return None  # it would be gone by then
         changes = list(self._press(hold.victims or (), waiter))
         self._doomed.update(victim.id for victim in hold.victims or ())
-        return hold, changes
+        return Clearing(node, hold, changes)
 
     def call_off(self) -> list[Change]:
         """For those who were warned, and whose GPUs no waiter needs any more."""
         return [steps.call_off(lease) for number, lease in self._warned.items() if number not in self._doomed]
 
-    def _option(self, waiter: Lease, node: Node) -> Hold | None:
+    def _option(self, waiter: Lease, node: Node, grounds: tuple[Reclaim, ...]) -> Hold | None:
         room, coming, yields = self._room, [], dict[int, list[str]]()
         leases: dict[int, Lease] = {}
         for gpu in wanted(waiter.request, node):
@@ -74,7 +82,7 @@ class Reclaimer:
             elif self._would_clear(gpu, holder, node):
                 if holder.id in self._leaving or holder.id in self._doomed:
                     coming.append(gpu.uuid)
-                elif self._may_take_from(holder, waiter):
+                elif self._grounds.get(holder.id) in grounds:
                     leases[holder.id] = holder
                     yields.setdefault(holder.id, []).append(gpu.uuid)
         preferred = sorted(leases.values(), key=self._harm)
@@ -91,10 +99,6 @@ class Reclaimer:
         if holder.runs_as and node.access(holder.account).closed:  # the order could not reach it
             return False
         return not any(is_strangers(process, holder, node) for process in gpu.work)
-
-    def _may_take_from(self, holder: Lease, waiter: Lease) -> bool:
-        grounds = self._grounds.get(holder.id)
-        return grounds is not None and not (grounds is Reclaim.PREEMPTIBLE and waiter.request.preemptible)
 
     def _harm(self, lease: Lease) -> tuple[bool, int, int, float]:
         """A warning that has been given stands. Otherwise the least that is lost: the smallest, then the newest."""

@@ -32,7 +32,7 @@ class Room:
         self.snapshot, self.now = snapshot, now
         self.taken: dict[str, Lease] = {}
         self.kept: dict[str, Hold] = {}
-        self.booked: dict[str, list[Lease]] = {}  # soonest first
+        self.booked: dict[str, list[Lease]] = {}
         self._busy_until: dict[str, float] = {}  # by node
         self._open: dict[object, list[Node]] = {}
         for lease in holding:
@@ -62,7 +62,7 @@ class Room:
             gpus = (list(free.values()) if is_plain else self.usable(lease, node))[: request.gpus]
             if len(gpus) == request.gpus:
                 desktops = sum(gpu.desktop for gpu in gpus) if gpus[-1].desktop else 0
-                is_booked = not is_plain and gpus[-1].uuid in self.booked
+                is_booked = not is_plain and self._is_booked(gpus[-1], lease)
                 # Beside work that outlasts it, it keeps no node from coming free.
                 outlasts = end > self._busy_until.get(node.name, 0)
                 cost = node.lagging, is_booked, desktops, node.name != request.prefer, outlasts, len(free), number
@@ -79,7 +79,7 @@ class Room:
         gpus = [gpu for gpu in wanted(request, node) if gpu.uuid in free] if request.gpu_ids else free.values()
         gpus = [gpu for gpu in gpus if not (self.hold_against(lease, gpu) or self.booking_against(lease, gpu))]
         if len(gpus) > request.gpus:
-            gpus.sort(key=lambda gpu: (gpu.uuid in self.booked, gpu.uuid in self.kept))
+            gpus.sort(key=lambda gpu: (self._is_booked(gpu, lease), gpu.uuid in self.kept))
         return gpus
 
     def hold_against(self, lease: Lease, gpu: Gpu) -> Hold | None:
@@ -89,7 +89,7 @@ class Room:
         if hold.victims is not None:
             return hold
         if lease.request.preemptible and not hold.lease.request.preemptible:
-            return None
+            return None if hold.until > self.now + self.snapshot.policy.kill_after else hold
         gap = SHORT_S if hold.until == math.inf else hold.until - self.now
         return None if lease.request.time_s is not None and lease.request.time_s <= gap else hold
 
@@ -135,6 +135,9 @@ class Room:
             can_stop = holder.request.kind.has_session and not holder.request.spared
             end = (holder.reclaim_at or self.now + policy.grace) + policy.kill_after if can_stop else math.inf
         return max(self.now, min(end, holder.stop_at or math.inf))
+
+    def _is_booked(self, gpu: Gpu, unless_by: Lease) -> bool:
+        return gpu.uuid in self.booked and all(each.id != unless_by.id for each in self.booked[gpu.uuid])
 
     def _note(self, lease: Lease) -> None:
         end = lease.expires_at or math.inf

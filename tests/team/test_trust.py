@@ -113,3 +113,21 @@ def test_a_rewritten_gate_harms_only_its_owner(team, mischief):
     team.ann.gpu("release", "--force", "2")
     assert (team.ann.lease(lease)["state"], team.ann.node("n2")["state"]) == ("running", "up")
     team.ann.gpu("run", "--on", "n2", "--", "true")
+
+
+def test_a_preemptible_job_restarts_only_one_at_a_time_and_only_until_it_ends(team):
+    lease = team.bob.hold("--preemptible", "--on", "n2", "-g", "2")
+    token = team.ann.ask({"op": "track", "lease": lease})[0]["result"]["token"]
+    first = team.written(f"started.{lease}")
+    assert "started before" in give_orders(team, "n2", ("start", token, 2, START))[0]["failed"]
+    assert "only an admin" in team.bob.gpu("boost", team.bob.name, "--until", "+1h", code=77).stderr
+
+    urgent = team.ann.hold("--on", "n2")
+    team.ann.reaches(urgent, "running")
+    for attempt in (0, 1001):
+        assert "as often as" in give_orders(team, "n2", ("start", token, attempt, START))[0]["failed"]
+    team.ann.gpu("release", urgent)
+    eventually(lambda: team.written(f"started.{lease}") != first)
+    team.finish()
+    team.bob.gpu("wait", lease)
+    assert "started before" in give_orders(team, "n2", ("start", token, 3, START))[0]["failed"]

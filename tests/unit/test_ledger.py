@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from gpucoord.ledger.file import open_database
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import GpuError
-from gpucoord.model.lease import ENDED, IllegalStep, Slot, State
+from gpucoord.model.history import Span
+from gpucoord.model.lease import ENDED, IllegalStep, Reclaim, Slot, State
 from gpucoord.model.orders import Change, Order
 from gpucoord.model.request import Kind
-from gpucoord.model.team import Login
+from gpucoord.model.team import Boost, Login
 from tests.support.builders import queued, running
 
 STEPS = {
@@ -143,3 +144,23 @@ def test_a_ledger_with_a_team_opens_whole(path):
         assert [event["detail"] for event in ledger.events(1, ["trespass"])] == ["eve's python"]
         ledger.remove_member("bob", 0)
         assert (Ledger(db).members, Ledger(db).outbox) == (ledger.members, ledger.outbox) == ({}, {})
+
+
+def test_an_upgrade_counts_past_use_and_keeps_the_old_promise_about_overtime(path):
+    restore(path, "ledger-1.sql")
+    with open_database(path, "here") as db:
+        ledger = Ledger(db)
+        [past] = ledger.history(9)
+        assert list(ledger.usage(0)) == [Span.of(past, past.ended_at)]
+        assert [lease.request.spared for lease in ledger.live.values()] == [True, True]
+
+
+def test_a_ledger_with_a_queue_opens_whole(path):
+    restore(path, "ledger-3.sql")
+    with open_database(path, "here") as db:
+        ledger = Ledger(db)
+        warned, preempted, booking = ledger.live.values()
+        assert (warned.reclaim, warned.reclaim_at, warned.stop_at) == (Reclaim.OVERTIME, 1000, 7200)
+        assert (preempted.request.preemptible, preempted.attempt, booking.booked_until) == (True, 1, 93600)
+        assert ledger.starts_of(2) == [Span("ann", 1, 0, 50, 0.5, 2, 1, "n1")]
+        assert ledger.boosts == {"bob": Boost("bob", 5000, "ann", "deadline")}

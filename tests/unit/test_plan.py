@@ -54,7 +54,8 @@ PLACEMENTS = {
 @pytest.mark.parametrize("case", PLACEMENTS)
 def test_placement(case):
     nodes, leases, expected = PLACEMENTS[case]
-    assert grants(nodes, leases) == expected
+    first = {leases[0].id: HOUR}  # it is first in line, and has been waiting
+    assert grants(nodes, leases, holds=first) == expected
 
 
 def test_a_gpu_is_not_granted_in_the_cycle_that_gives_it_back():
@@ -148,6 +149,7 @@ def test_grants_are_whole_clear_and_never_shared(snapshot):
 @given(clusters())
 def test_the_first_request_starts_whenever_it_fits(snapshot):
     first = next(lease for lease in snapshot.leases if lease.state is State.QUEUED)
+    snapshot = replace(snapshot, holds={first.id: HOUR})
     room = max(
         sum(
             could_use(first.request, each, gpu) and is_clear(gpu) and gpu.uuid not in snapshot.holders()

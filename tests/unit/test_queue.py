@@ -47,7 +47,7 @@ def granted(snapshot, now=0):
 def after(snapshot, now):
     result = plan(snapshot, now)
     leases = tuple(lease for lease in Outlook(result).leases.values() if not lease.ended)
-    return replace(snapshot, leases=leases, holds=result.standing_holds)
+    return replace(snapshot, leases=leases, holds=result.standing_holds, cleared_for=result.cleared_for)
 
 
 def bob(number, gpus=1, **request):
@@ -151,7 +151,8 @@ BACKFILL = {  # the limit of the job in the way, the small request, the hour, an
     "it has no time": (10 * HOUR, {}, 0, False),
     "a known start is waited for however long": (10 * DAY, {}, 100, False),
     "short work does not delay one that is nearly due": (MINUTE, {"time_s": 2 * MINUTE}, 0, False),
-    "preemptible work borrows": (MINUTE, {"preemptible": True}, 0, True),
+    "preemptible work borrows": (10 * MINUTE, {"preemptible": True}, 0, True),
+    "but not for a moment only": (MINUTE, {"preemptible": True}, 0, False),
     "short work borrows behind endless work": (None, {"time_s": HOUR}, 0, True),
     "long work does not": (None, {"time_s": 5 * HOUR}, 3.9, False),
     "until the hold has lapsed": (None, {}, 4, True),
@@ -176,7 +177,7 @@ def test_each_lapse_makes_the_next_hold_longer():
 
 
 def test_a_hold_outlasts_the_moment_it_takes_a_gpu_to_clear():
-    snapshot = world("a:w.", queued(1, 2), queued(2), freed_at={"GPU-a-0": DAY})
+    snapshot = world("a:w.", queued(1, 2), queued(2), freed_at={"GPU-a-0": DAY}, holds={1: DAY})
     assert granted(snapshot, DAY + 1) == []
 
 
@@ -195,8 +196,23 @@ TAKING_BACK = {
         {},
     ),
     "nor if a trespasser would stay": (world("a:w", running(9, "a", 0, **PREEMPTIBLE), queued(1)), {}),
-    "nor for one that is over its cap": (
-        world("a:.", running(9, "a", 0, **PREEMPTIBLE), bob(1), config="[users.bob]\ncap = 0"),
+    "overtime is not stopped for a preemptible job": (world("a:.", overtime(9, "a", 0), bob(1, **PREEMPTIBLE)), {}),
+    "no more go than a node's cap lets start": (
+        world(
+            "a:..",
+            *(running(n + 8, "a", n, **PREEMPTIBLE) for n in (0, 1)),
+            bob(1),
+            bob(2),
+            config="[nodes.a]\nhard_cap = 1",
+        ),
+        {8: "preempted"},
+    ),
+    "a cap on one node is no bar on another": (
+        world("a:. b:.", running(8, "a", 0, account="bob"), overtime(9, "b", 0), bob(1), config="[nodes.a]\ncap = 1"),
+        {9: "overtime_warning"},
+    ),
+    "overtime is not stopped for one that is over its cap": (
+        world("a:.", overtime(9, "a", 0), bob(1), config="[users.bob]\ncap = 0"),
         {},
     ),
     "the fewest go": (
@@ -249,6 +265,20 @@ def test_overtime_is_stopped_after_grace_unless_the_need_passes():
     warned = after(world("a:.", overtime(9, "a", 0), bob(1)), HOUR)
     assert [events(warned, HOUR + minutes * MINUTE) for minutes in (14, 15)] == [{}, {9: "stopping"}]
     assert events(replace(warned, leases=warned.leases[:1]), 2 * HOUR) == {9: "called_off"}
+
+
+def test_the_waiter_for_whom_work_was_stopped_gets_its_gpus_though_the_order_changes():
+    staying = running(21, "a", 0, account="bob", time_s=9 * HOUR), running(23, "b", 0)
+    waiting = queued(1, 3, account="cy"), queued(2)
+    stopped = after(
+        after(world("a:... b:.", *waiting, *staying, overtime(22, "a", 1, 2, account="cy")), HOUR), 2 * HOUR
+    )
+    assert stopped.leases[-1].state is State.STOPPING
+    assert granted(replace(stopped, leases=stopped.leases[:-1]), 2 * HOUR) == [2]
+
+
+def test_a_preempted_job_does_not_restart_on_gpus_that_are_clearing_for_the_waiter():
+    assert granted(world("a:.w", bob(1, 2), queued(8, **PREEMPTIBLE), freed_at={"GPU-a-1": 99}), 100) == []
 
 
 def test_using_or_extending_keeps_an_idle_reservation():
@@ -317,6 +347,7 @@ def test_a_booking_takes_the_clearest_node_and_says_what_may_be_in_its_way():
     [
         (booking(2, 1, -HOUR), "", "1h ago"),
         (booking(2, 2, DAY + 7 * HOUR), "", r"beside lease 1 \(bob, 1 GPU\)"),
+        (booking(2, 1, DAY), "[users.bob]\nhard_cap = 1", "your other bookings"),
         (bob(2, 2), "[users.bob]\nhard_cap = 1", "bob's hard cap of 1 GPU"),
         (bob(2, time_s=3 * HOUR), "[nodes.a]\nmax_time = '2h'", "max_time is 2h on a"),
     ],
@@ -324,6 +355,17 @@ def test_a_booking_takes_the_clearest_node_and_says_what_may_be_in_its_way():
 def test_what_cannot_be_is_refused_with_the_reason(lease, config, advice):
     with pytest.raises(BadRequest, match=advice):
         admit(lease, world("a:..", booking(1, 1, DAY), config=config), 0)
+
+
+def test_a_booking_that_is_due_keeps_its_gpus_from_other_work_and_other_bookings():
+    assert granted(world("a:w...", booking(1, 4, HOUR), queued(2, 3, time_s=HOUR)), HOUR) == []
+    assert granted(world("a:w b:.", booking(1, 1, HOUR), booking(2, 1, HOUR, on="b")), HOUR) == [2]
+
+
+def test_a_booking_of_any_gpu_moves_over_for_one_that_names_its_own():
+    snapshot, named = world("a:..", booking(1, 1, HOUR)), bob(2, gpu_ids=(0,), start_at=2 * HOUR, time_s=HOUR, **SHELL)
+    both = replace(snapshot, leases=(*snapshot.leases, admit(named, snapshot, 0)))
+    assert sorted(granted(both, 2 * HOUR)) == [1, 2]
 
 
 def test_bookings_may_abut():

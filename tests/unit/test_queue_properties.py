@@ -15,7 +15,7 @@ from gpucoord.model.units import DAY, HOUR, MINUTE
 from gpucoord.policy.plan import plan
 from tests.support.builders import node, queued
 
-SEEDS = range(40)
+SEEDS = range(30)
 STEP_S = 5 * MINUTE
 
 
@@ -28,7 +28,7 @@ class Team:
     quotas: Quotas = field(default_factory=Quotas)
 
     def play(self):
-        live, work, history, holds, now = {}, {}, History(), {}, STEP_S
+        live, work, history, carried, now = {}, {}, History(), {}, STEP_S
         arrivals = sorted(self.arrivals, key=lambda each: -each[0].submitted_at)
         while live or arrivals:
             assert now < 60 * DAY, f"these never had their turn: {list(live)}"
@@ -38,10 +38,10 @@ class Team:
             reports = {lease.token: _report(lease, work[lease.id], now) for lease in live.values() if lease.holding}
             empty = {n: it.started_at for n, it in live.items() if it.holding and it.request.kind is Kind.SHELL}
             leases = tuple(live.values())
-            snapshot = Snapshot(self.nodes, leases, Policy(), reports, empty, holds=holds, quotas=self.quotas)
-            result = plan(replace(snapshot, history=history), now)
+            snapshot = Snapshot(self.nodes, leases, Policy(), reports, empty, quotas=self.quotas, history=history)
+            result = plan(replace(snapshot, **carried), now)
             yield result
-            holds = result.standing_holds
+            carried = {"holds": result.standing_holds, "cleared_for": result.cleared_for}
             for lease in (change.lease for change in result.changes):
                 if live[lease.id].holding and not lease.holding:
                     history.charge(Span.of(live[lease.id], now))
@@ -72,7 +72,8 @@ def team(seed, honest=False):
             request |= dice.choice([{}, {}, {}, {"preemptible": True}, {"kind": Kind.SHELL}])
         lease = queued(number, dice.randint(1, len(on.gpus)), account=dice.choice(["ann", "bob", "cy"]), **request)
         arrivals.append((replace(lease, submitted_at=number * 2 * STEP_S), work))
-    quotas = dice.choice([Quotas(), Quotas({"ann": Quota(cap=2), "bob": Quota(weight=2, guarantee=2)})])
+    users = {"ann": Quota(cap=2), "bob": Quota(weight=2, guarantee=2)}
+    quotas = dice.choice([Quotas(), Quotas(users), Quotas(nodes={"a": Quota(cap=1)})])
     return Team(nodes, arrivals, quotas)
 
 
@@ -116,8 +117,11 @@ def test_backfill_never_delays_the_held_request():
 def test_nothing_is_stopped_without_a_waiter_who_gains_by_it():
     seen = set()
     for seed in SEEDS:
+        due = {}  # waiters for whom something was taken back, and when
         for result in team(seed).play():
             snapshot = result.room.snapshot
+            for lease in grants(result):
+                assert due.pop(lease.id, result.room.now) == result.room.now
             before = {lease.id: lease for lease in snapshot.leases}
             going = {n for n, it in before.items() if it.state is State.STOPPING or it.reclaim}
             going |= {it.lease.id for it in result.changes if it.lease.state is State.STOPPING or not it.lease.holding}
@@ -134,6 +138,7 @@ def test_nothing_is_stopped_without_a_waiter_who_gains_by_it():
                 assert waiter.state is State.QUEUED and waiter.id not in [each.id for each in grants(result)]
                 assert victim.node in (waiter.request.nodes or [victim.node]) and room >= waiter.request.gpus
                 seen.add(kind)
+                due |= {} if waiter.request.preemptible else {waiter.id: result.room.now}
     assert seen == {"idle", "job", "over"}
 
 

@@ -21,6 +21,7 @@ from gpucoord.model.units import format_duration
 LABEL = 11
 MOST_EVENTS = 5
 TIERS = {
+    "cleared": "GPUs have been taken back for it",
     "booked": "it is booked",
     "boosted": "its owner is boosted",
     "guaranteed": "it is within a guarantee",

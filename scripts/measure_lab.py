@@ -1,4 +1,4 @@
-"""The measurements behind `scripts/bench`: 8 nodes of 8 GPUs, over real sshd and tmux and the NVML stand-in."""
+"""The coordinator's measurements: 8 nodes of 8 GPUs, over real sshd and tmux and the NVML stand-in."""
 
 import compileall
 import os
@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import gpucoord
+from scripts.targets import report
 from tests.support.cluster import Cluster
 from tests.support.nvml import build_nvml
 
@@ -80,12 +81,7 @@ def main():
         ("idle coordinator, peak MiB", memory_mib, 80),
         ("idle coordinator, % of a core", cpu_pct, 2),
     ]
-    print(f"{'':32}{'measured':>9}{'target':>8}{'ratio':>7}")
-    for label, measured, target in rows:
-        print(
-            f"{label:32}{measured:9.2f}{target:8g}{measured / target:7.2f}  {'met' if measured <= target else 'MISSED'}"
-        )
-    return any(measured > target for _, measured, target in rows)
+    return report(rows)
 
 
 if __name__ == "__main__":
