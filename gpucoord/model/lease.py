@@ -81,7 +81,7 @@ class Lease:
 
     @cached_property
     def shape(self) -> tuple[object, ...]:
-        """All that decides which GPUs it could ever have."""
+        """All that decides which GPUs it could ever have, its account first."""
         it = self.request
         return self.account, it.kind, it.gpus, it.node_count, it.gpu_ids, it.nodes, it.preemptible
 

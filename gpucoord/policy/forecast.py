@@ -32,19 +32,22 @@ class Forecast:
         return start if start > now else math.inf  # it is kept from free GPUs by something that has no known end
 
     def _earliest(self, lease: Lease) -> tuple[float, list[str]]:
-        request, options = lease.request, []
+        request, booked, options = lease.request, self._room.booked, []
         for node in self._room.open_to(lease):
-            gpus = (gpu for gpu in wanted(request, node) if gpu.in_service)
-            first = sorted((self._available(lease, gpu), gpu.uuid) for gpu in gpus)[: request.gpus]
+            first = sorted(
+                (self._after_bookings(lease, gpu) if booked else self._free_at[gpu.uuid], gpu.uuid)
+                for gpu in wanted(request, node)
+                if gpu.in_service
+            )[: request.gpus]
             options.append((first[-1][0], first))
         best = sorted(options)[: request.node_count]
         if len(best) < request.node_count:
             return math.inf, []
         return best[-1][0], [uuid for _, first in best for _, uuid in first]
 
-    def _available(self, lease: Lease, gpu: Gpu) -> float:
+    def _after_bookings(self, lease: Lease, gpu: Gpu) -> float:
         start = self._free_at[gpu.uuid]
-        while self._room.booked and (booking := self._room.booking_against(lease, gpu, start)):
+        while booking := self._room.booking_against(lease, gpu, start):
             start = booking.booked_until or math.inf
         return start
 

@@ -18,7 +18,7 @@ from gpucoord.policy.plan import Plan
 from gpucoord.policy.queue import Queue, Tier
 from gpucoord.policy.shares import Shares
 
-FORECAST_DEPTH = 1000  # further down, an expected start would be a guess upon guesses
+FORECAST_DEPTH = 500  # further down, a start would be a guess upon guesses, and a position is rough
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ class Outlook:
             if cap and not line.is_over_cap:
                 queue.demote(line)
                 continue
-            is_known = len(self._places) < FORECAST_DEPTH and not (cap and cap.is_hard)
-            yield lease, line.tier, forecast.admit(lease) if is_known else math.inf
-            queue.granted(line)
+            if len(self._places) < FORECAST_DEPTH:
+                yield lease, line.tier, math.inf if cap and cap.is_hard else forecast.admit(lease)
+                queue.granted(line)
+            else:
+                yield from ((each, line.tier, math.inf) for each in line.leases)

@@ -44,13 +44,12 @@ def closed_because(request: Request, access: Access) -> str | None:
     return access.closed if request.kind.has_session else None
 
 
-def open_nodes(request: Request, account: str, nodes: Sequence[Node]) -> list[Node]:
-    """The candidates where nothing but other work can be in its way."""
+def in_service(request: Request, nodes: Sequence[Node]) -> list[Node]:
+    """The candidates that are up, with enough sound GPUs."""
     return [
         node
         for node in candidates(request, nodes)
         if node.state is NodeState.UP
-        and not closed_because(request, node.access(account))
         and (node.is_in_service or sum(gpu.in_service for gpu in wanted(request, node)) >= request.gpus)
     ]
 

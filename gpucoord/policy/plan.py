@@ -111,8 +111,9 @@ class _Pass:
 
     def _is_exhausted(self) -> bool:
         """Nothing that is further down could change anything."""
-        is_full = not (self._room.most_free or self._reclaimer.has_any or self._queue.has_adoptions)
-        return is_full and len(self._claimed) == len(self._room.free)
+        if len(self._claimed) < len(self._room.free) or self._reclaimer.has_any or self._queue.has_adoptions:
+            return False
+        return self._room.most_free < self._queue.smallest
 
     def _nodes_for(self, line: Line) -> list[Node]:
         lease, limits, wanted = line.leases[0], self._queue.limits, self._result.wanted

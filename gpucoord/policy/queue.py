@@ -74,6 +74,7 @@ class Queue:
         self._overtaken: list[Line] = []
         self._turns: list[tuple[Tier, float, int, str]] | None = None  # a heap of each person's best
         self._survey()
+        self.smallest = min((line.leases[0].request.gpus for line in self._lines), default=1)
         for person in self._people.values():
             self._review(person)
         self._put_back(self._lines)

@@ -10,7 +10,7 @@ from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Gpu, Node, Snapshot
 from gpucoord.model.units import DAY
 from gpucoord.policy.estimates import expected_run
-from gpucoord.policy.placement import Spot, is_adoptable, open_nodes, wanted
+from gpucoord.policy.placement import Spot, closed_because, in_service, is_adoptable, wanted
 
 CLEARING_S = 30  # for a GPU's memory to go after its lease has
 BOOKING_LEAD_S = DAY  # work with no declared time is kept off booked GPUs at least this long ahead
@@ -44,8 +44,16 @@ class Room:
         self.most_free = max(map(len, self.free.values()), default=0)
 
     def open_to(self, lease: Lease) -> list[Node]:
+        """The nodes where nothing but other work can be in its way."""
         if (nodes := self._open.get(lease.shape)) is None:
-            nodes = self._open[lease.shape] = open_nodes(lease.request, lease.account, self.snapshot.nodes)
+            account, anybodys = lease.account, lease.shape[1:]
+            if anybodys not in self._open:
+                self._open[anybodys] = in_service(lease.request, self.snapshot.nodes)
+            nodes = self._open[lease.shape] = [
+                node
+                for node in self._open[anybodys]
+                if account not in node.team or not closed_because(lease.request, node.team[account])
+            ]
         return nodes
 
     def spots(self, lease: Lease, nodes: Sequence[Node]) -> Iterator[Spot]:
