@@ -43,9 +43,10 @@ def warning(lease: Json) -> str | None:
 
 def max_time(lease: Json) -> str | None:
     limits = lease.get("max_time_s") or {}
-    if len(set(limits.values())) == 1 and lease["gpus"]:
-        return format_duration(max(limits.values()))
-    return ", ".join(f"{format_duration(seconds)} on {node}" for node, seconds in limits.items()) or None
+    nodes: dict[float, list[str]] = {}
+    for node, seconds in limits.items():
+        nodes.setdefault(seconds, []).append(node)
+    return ", ".join(f"{format_duration(seconds)} on {' or '.join(names)}" for seconds, names in nodes.items()) or None
 
 
 def rough(seconds: float) -> str:
@@ -69,9 +70,9 @@ def held_s(lease: Json) -> float | None:
 
 
 def time_left(lease: Json) -> str | None:
-    if not lease["expires_at"]:
+    if not (end := lease["expires_at"] or lease.get("stop_at")):
         return None
-    over = seconds_since(lease["expires_at"])
+    over = seconds_since(end)
     return f"{rough(over)} over" if over > 0 else f"{rough(-over)} left"
 
 

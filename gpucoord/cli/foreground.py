@@ -11,6 +11,7 @@ from gpucoord.cli.interrupts import Interrupted, on_interrupt, raise_on_interrup
 from gpucoord.cli.keyboard import Keyboard
 from gpucoord.cli.requesting import exit_code_of
 from gpucoord.cli.terminal import say
+from gpucoord.cli.warnings import relay_warnings
 from gpucoord.client.login import NodeLost
 from gpucoord.client.output import copy_output
 from gpucoord.client.tracker import Tracker
@@ -20,6 +21,8 @@ from gpucoord.nodes.payload import wire
 
 def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     """Returns the job's exit code. If our terminal is lost we die, and the job goes on."""
+    if tracker.lease["expires_at"] and not tracker.lease["strict"]:
+        relay_warnings(tracker.id)
     while True:
         received, record = _follow(tracker, keyboard)
         if record.get("outcome") != "preempted":

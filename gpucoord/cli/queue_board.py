@@ -68,5 +68,5 @@ def _with_reasons(leases: list[Json], rows: list[list[Cell]]) -> list[str]:
 def _shares(shares: list[Json]) -> list[str]:
     if len(shares) < 2:
         return []
-    figures = commas(f"{each['user']} {each['used']:.0%} of {each['entitled']:.0%}" for each in shares)
-    return wrap(f"Recent use against fair share: {figures}", "  ")
+    figures = commas(f"{each['user']} {each['used']:.0%} (share {each['entitled']:.0%})" for each in shares)
+    return wrap(f"Use, past and present: {figures}", "  ")

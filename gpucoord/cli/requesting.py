@@ -97,7 +97,7 @@ def _terms_ahead(request: Request) -> list[str]:
 
 def _tell_of_max_time(subject: str, lease: dict[str, Any]) -> None:
     if lease.get("max_time_s"):
-        say(f"{subject} is stopped after {describe.max_time(lease)}, whatever it is doing: that is the team's max_time")
+        say(f"{subject} is stopped after {describe.max_time(lease)}, whatever it is doing (max_time)")
 
 
 def _confirm_booking(tracker: Tracker, submission: Submission) -> None:
@@ -105,7 +105,7 @@ def _confirm_booking(tracker: Tracker, submission: Submission) -> None:
     window = f"from {describe.full_time(request.start_at or 0)} for {format_duration(request.time_s or 0)}"
     say(f"lease {tracker.id}: {count(request.gpus, 'GPU')} {window}, {lease['reason']}")
     if not lease["eta"]:
-        say("that may be in the way: you will be first in line, but work within its time is never stopped")
+        say("that may be in the way: you will be first in line, but only overtime is stopped for you")
     lapse = format_duration(submission.outlook["no_show_s"])
     say(f"`gpu attach {tracker.id}` enters its shell then. It lapses if its GPUs are not used in the first {lapse}")
     for line in _terms_ahead(submission.request):

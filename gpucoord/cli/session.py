@@ -27,6 +27,9 @@ def enter(tracker: Tracker | Trail) -> int:
         if tracker.ended:
             say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
             return 0
+        if not is_open and tracker.lease.get("preemptible"):
+            say(f"lease {tracker.id} was preempted: `gpu attach {tracker.id}` waits for its next start")
+            return 0
     if not is_open:
         say(f"lease {tracker.id}'s session has closed")
         return 0

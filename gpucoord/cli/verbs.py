@@ -45,13 +45,16 @@ GROUPS = {
 VERBS = {verb: summary for group in GROUPS.values() for verb, summary in group.items()}
 ALIASES = {"cancel": "release"}
 HABITS = {"ls": "status", "list": "status", "ps": "status", "queue": "status", "kill": "release", "stop": "release"}
+FLAGS_OF_ONE_VERB = {"--at": "reserve", "--preemptible": "run"}
 HELP_COLUMNS = 80
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> "NoReturn":
         unknown = message.partition("unrecognized arguments: ")[2].partition(" ")[0]
-        if unknown.startswith("--") and (guess := nearest(unknown, self._option_string_actions)):
+        if unknown in FLAGS_OF_ONE_VERB:
+            message += f"; it goes with `gpu {FLAGS_OF_ONE_VERB[unknown]}`"
+        elif unknown.startswith("--") and (guess := nearest(unknown, self._option_string_actions)):
             message += f"; the nearest flag is {guess}"
         raise BadRequest(f"{message}. See `{self.prog} --help`")
 

@@ -48,7 +48,9 @@ def _zone(name: str | None) -> tzinfo | None:
             return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         pass
-    raise BadRequest(f"{name!r} is not a known time zone: write one like Europe/Berlin, UTC or +02:00")
+    raise BadRequest(
+        f"{name!r} will not do as a zone: put the day first, and a zone like Europe/Berlin, UTC or +02:00 last"
+    )
 
 
 def _clock(found: re.Match[str]) -> time:

@@ -26,7 +26,7 @@ def expected_start(eta: str | None) -> str:
         return "unknown"
     seconds = datetime.fromisoformat(eta).timestamp() - time.time()
     if seconds < MINUTE:
-        return "within a minute"
+        return "probably within a minute"
     return f"in about {format_duration(round(seconds / MINUTE) * MINUTE)} ({moment(eta)})"
 
 

@@ -138,7 +138,8 @@ class Tracker:
         if self.ended and not self.lease["started_at"] and self.state == "expired":
             raise NoRoom(self.lease["reason"])
         if self.ended and (not self.lease["started_at"] or (self.state == "failed" and not self.lease["exit_code"])):
-            raise GpuError(f"lease {self.id} did not start: {self.lease['reason']}")
+            again = " again" * bool(self._tracking.get("earlier"))
+            raise GpuError(f"lease {self.id} did not start{again}: {self.lease['reason']}")
 
     def catch_up(self, condition: Callable[[], object] = lambda: True, seconds: float = 3) -> None:
         """Learn what the coordinator knows, if it is there. Waits a little for the condition or the end."""
@@ -174,9 +175,8 @@ class Tracker:
     def _tell_news(self) -> None:
         news = self.blocked or self.node_trouble
         if news and news != self._told and (not self._told or time.monotonic() - self._told_at > QUIET_S):
-            self._tell(f"lease {self.id} waits: {news}")
-            for line in advice_lines(self.lease, [] if self._told else self.advice()["offers"]):
-                self._tell(line)
+            advice = advice_lines(self.lease, [] if self._told else self.advice()["offers"])
+            self._tell(". ".join([f"lease {self.id} waits: {news}", *(line[0].upper() + line[1:] for line in advice)]))
             self._told, self._told_at = news, time.monotonic()
 
     def _await_progress(self) -> None:

@@ -45,10 +45,10 @@ async def boost(session: Session, user: str, until: int | float | None, note: st
     if until is None:
         if user not in [each.name for each in snapshot.boosts]:
             raise BadRequest(f"{user!r} has no boost: `gpu status` lists those there are")
-    elif not now < until <= now + LONGEST_S or len(note or "") > LONGEST_LABEL:
-        raise BadRequest(
-            f"a boost ends in the future, within 3650d, and its note has at most {LONGEST_LABEL} characters"
-        )
+    elif not now < until <= now + LONGEST_S:
+        raise BadRequest("that deadline has passed, or is more than 3650d away: give another")
+    elif len(note or "") > LONGEST_LABEL:
+        raise BadRequest(f"--note must be at most {LONGEST_LABEL} characters: shorten it")
     else:
         owners = (*session.team.accounts, *snapshot.history.people, *(lease.owner for lease in snapshot.leases))
         known = sorted({name for owner in (*owners, *snapshot.quotas.users) for name in names_of(owner)})

@@ -37,6 +37,7 @@ def progress(session: Session, lease: Lease) -> Json:
     return {
         "state": lease.state,
         "attempt": lease.attempt,
+        "reclaim_at": lease.reclaim_at,
         "blocked": outlook.reason(lease.id) if is_blocked else None,
         "node_trouble": trouble if lease.holding else None,
     }

@@ -41,6 +41,7 @@ def lease_view(
         "booked_at": iso(request.start_at),
         "started_at": iso(lease.started_at),
         "expires_at": iso(lease.expires_at),
+        "stop_at": iso(lease.stop_at if lease.started_at else None),
         "ended_at": iso(lease.ended_at),
         "exit_code": lease.exit_code,
         "signal": lease.signal,

@@ -67,8 +67,10 @@ class Request:
             raise BadRequest("a time must be at most 3650d")
         if self.preemptible and self.kind is not Kind.JOB:
             raise BadRequest("only a job can be started again: --preemptible goes with `gpu run`")
-        if self.start_at is not None and (self.time_s is None or self.wait_s is not None):
-            raise BadRequest("a booking has a length, and waits for its time: add -t, as in -t 8h, and no --wait")
+        if self.start_at is not None and self.time_s is None:
+            raise BadRequest("a booking needs a length: add -t, as in -t 8h")
+        if self.start_at is not None and self.wait_s is not None:
+            raise BadRequest("a booking waits for its time: leave out --wait and --no-wait")
         if self.start_at is not None and (self.kind is not Kind.SHELL or self.attended):
             raise BadRequest("a booking opens a shell when its time comes: leave out --export and --adopt")
         if not re.fullmatch(HOLDER if self.kind is Kind.PROCESS else "", self.holder or ""):

@@ -45,7 +45,7 @@ def check_extension(before: Lease, after: Lease, snapshot: Snapshot, now: float)
             if is_ours and hold.until < (new[number].until if number in new else math.inf):
                 raise GpuError(
                     f"lease {before.id} was not extended: lease {number} ({hold.lease.owner}) is next for its GPUs, "
-                    "and would wait longer. Ask them, or save your work and make a new request"
+                    "and would wait longer. Ask them, or make a new request"
                 )
 
 
@@ -74,7 +74,11 @@ def _apply_max_time(lease: Lease, snapshot: Snapshot) -> Lease:
         there = snapshot.quotas.nodes.get(node.name, Quota()).max_time
         longest[node.name] = min(own or math.inf, there or math.inf)
     needed = request.time_s or max(longest.values(), default=0)
-    refusals = {name: f"max_time is {format_duration(s)} on {name}" for name, s in longest.items() if s < needed}
+    refusals = {
+        name: f"max_time is {format_duration(seconds)}" + f" on {name}" * (seconds != own)
+        for name, seconds in longest.items()
+        if seconds < needed
+    }
     lease = _rule_out(lease, refusals, snapshot, "ask for a shorter --time")
     limits = {name: seconds for name, seconds in longest.items() if needed <= seconds < math.inf}
     return replace(lease, request=replace(lease.request, max_time=limits))

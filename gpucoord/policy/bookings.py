@@ -41,19 +41,25 @@ def in_the_way(booking: Lease, gpus: Sequence[Gpu], room: Room) -> list[str]:
             found.append(f"GPU {gpu.index} is {gpu.state}")
         elif _is_late(gpu, booking, room) and holder:
             has_end = (holder.stop_at or holder.expires_at or 0) > room.now
-            found.append(f"lease {holder.id} ({holder.owner}) {'runs past its start' if has_end else 'has no limit'}")
+            why = "runs past its start" if has_end else "is in overtime" if holder.overtime else "has no limit"
+            found.append(f"lease {holder.id} ({holder.owner}) {why}")
         elif _is_late(gpu, booking, room):
             found.append(f"{describe_work(gpu.work) or 'some memory'} is there with no lease and no limit")
     return list(dict.fromkeys(found))
 
 
-def lateness(snapshot: Snapshot, now: float) -> dict[int, int]:
-    """For each booking, how many of its GPUs are missing or may not be free in time."""
+def lateness(snapshot: Snapshot, now: float) -> dict[int, float]:
+    """For each booking, how many of its GPU-seconds are missing, or may go to work that is in its way."""
     room, assigned = survey(snapshot, now)
-    return {
-        booking.id: booking.request.gpus - sum(not _is_late(gpu, booking, room) for gpu in assigned[booking.id])
-        for booking in pending(snapshot)
-    }
+
+    def lost(booking: Lease) -> float:
+        gpus, end = assigned[booking.id], booking.booked_until or 0
+        late = [room.free_by(gpu, booking) for gpu in gpus if _is_late(gpu, booking, room)]
+        return sum(
+            min(each, end) - booking.waiting_since for each in (*late, *[end] * (booking.request.gpus - len(gpus)))
+        )
+
+    return {booking.id: lost(booking) for booking in pending(snapshot)}
 
 
 def missing(snapshot: Snapshot, now: float) -> int:

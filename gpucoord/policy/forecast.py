@@ -3,6 +3,7 @@
 import math
 
 from gpucoord.model.lease import Lease, State
+from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Gpu
 from gpucoord.policy.estimates import likely_length
 from gpucoord.policy.placement import wanted
@@ -56,4 +57,13 @@ class Forecast:
         if holder is None:
             return room.now if room.is_clearing(gpu) else math.inf
         began = room.now if holder.state is State.QUEUED else holder.started_at or 0
-        return min(began + likely_length(holder, self._history, room.now - began), room.free_by(gpu, holder))
+        likely = began + likely_length(holder, self._history, room.now - began)
+        return min(likely, room.free_by(gpu, holder), self._given_up_as_idle(holder))
+
+    def _given_up_as_idle(self, holder: Lease) -> float:
+        """If it stays empty. One with a time of its own is expected to be used."""
+        snapshot, now = self._room.snapshot, self._room.now
+        if holder.request.kind is Kind.JOB or holder.expires_at or holder.id not in snapshot.empty_since:
+            return math.inf
+        asked = max(now, snapshot.empty_since[holder.id] + snapshot.policy.idle_after, holder.kept_until or 0)
+        return holder.reclaim_at or asked + snapshot.policy.grace

@@ -14,8 +14,8 @@ def explain(lease: Lease, room: Room, limits: Allowances) -> str:
     cap = limits.exceeded(lease)
     if cap and cap.is_hard:
         return printable(_over(cap))
-    clauses = [_over(cap)] if cap else []
-    clauses += [f"{node.name}: {_obstacle(lease, node, room, limits)}" for node in candidates(request, nodes)]
+    clauses = [f"{node.name}: {_obstacle(lease, node, room, limits)}" for node in candidates(request, nodes)]
+    clauses += [_over(cap)] if cap and clauses else []
     clauses += [
         f"{node.name} has room, but {request.ruled_out[node.name]}"
         for node in nodes
@@ -27,7 +27,7 @@ def explain(lease: Lease, room: Room, limits: Allowances) -> str:
 
 
 def _over(cap: Cap) -> str:
-    return f"it would pass {cap}" + ("" if cap.is_hard else ", which binds while others wait")
+    return f"it would pass {cap}" + ("" if cap.is_hard else ", so it gives way to anybody else who waits")
 
 
 def _obstacle(lease: Lease, node: Node, room: Room, limits: Allowances) -> str:

@@ -102,7 +102,7 @@ class Outlook:
         queue, forecast = self._new_queue(), Forecast(self.plan)
         while line := queue.pop():
             lease, cap = line.leases[0], queue.limits.exceeded(line.leases[0])
-            if cap and not line.is_over_cap:
+            if cap and not line.is_over_cap and line.tier is not Tier.CLEARED:
                 queue.demote(line)
                 continue
             if len(self._places) < FORECAST_DEPTH:

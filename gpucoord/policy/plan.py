@@ -125,7 +125,7 @@ class _Pass:
         def is_allowed(name: str) -> bool:
             caps = [cap for cap in (own_cap, limits.exceeded(lease, name)) if cap]
             is_spare = line.tier is Tier.OVER_CAP and wanted.get(name, set()) <= {lease.owner}
-            return not caps or (is_spare and not any(cap.is_hard for cap in caps))
+            return not caps or ((is_spare or line.tier is Tier.CLEARED) and not any(cap.is_hard for cap in caps))
 
         return [node for node in nodes if is_allowed(node.name)]
 

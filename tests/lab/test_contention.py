@@ -1,6 +1,7 @@
 """The queue as its users meet it. ann and bob are two people on the lab's one account."""
 
 import csv
+import json
 import signal
 import sqlite3
 from datetime import datetime
@@ -63,7 +64,7 @@ def test_what_is_offered_does_start(cluster):
     cluster.hold("--on", "n1", "-g", "3", "-t", "1h")
     wide = cluster.gpu("run", "-d", "-g", "4", "--", "true")
     assert "expected start: in about 1h" in wide.stderr and "would start now with -g 1" in wide.stderr
-    outlook = cluster.json("run", "--dry-run", "--on", "n1", "--", "true")
+    outlook = json.loads(cluster.gpu("run", "--dry-run", "--json", "--on", "n1", "--", "true").stdout)
     assert (outlook["position"], outlook["eta"]) == (2, None)
     assert [offer["flags"] for offer in outlook["offers"]] == ["--on n2", "--time 55m", "--preemptible"]
     for offer in outlook["offers"]:
@@ -118,15 +119,27 @@ def test_overtime_is_stopped_only_for_a_waiter_and_only_after_a_warning(lab):
     assert (lab.lease("1")["state"], is_running(lab.written("started.1"))) == ("expired", False)
 
 
+def test_a_foreground_job_is_told_of_its_terms_and_of_the_warning(lab):
+    lab.boot(n1=1).serve(policy='grace = "1h"')
+    client = lab.spawn("gpu", "run", "-t", "1s", "--", *UNTIL_DONE)
+    assert b"stopped if somebody needs its GPUs" in client.stderr.readline()
+    waiter = lab.detach("run", "--", "true")
+    assert b"it is stopped in 1h" in client.stderr.readline()
+    lab.gpu("release", waiter)
+    assert b"goes on" in client.stderr.readline()
+    lab.finish()
+    assert client.wait() == 0
+
+
 def test_an_idle_reservation_is_asked_and_is_kept_by_an_answer(lab):
     lab.boot(n1=1).serve(policy='idle_after = "1s"\ngrace = "1h"')
     shell = lab.detach("reserve", "-t", "8h")
     end, waiter = lab.lease(shell)["expires_at"], lab.detach("run", "--", "true")
     eventually(lambda: lab.lease(shell)["reclaim"] == "idle")
-    lab.configure(policy='idle_after = "3s"\ngrace = "1s"')
-    assert "is kept, and still ends" in lab.gpu("extend", shell, "1s").stdout
+    assert "is kept, and still ends" in lab.gpu("extend", shell, "5s").stdout
     assert (lab.lease(shell)["reclaim"], lab.lease(shell)["expires_at"]) == (None, end)
 
+    lab.configure(policy='idle_after = "1s"\ngrace = "1s"')
     lab.gpu("wait", waiter)
     assert f"lease {waiter} (" in lab.reaches(shell, "expired")["reason"]
     assert f"gpu-{shell}" in lab.tmux("n1", "list-sessions")

@@ -40,7 +40,8 @@ def test_a_request_that_will_not_wait_gives_up_and_holds_nothing(cluster, flags)
 def test_a_waiting_request_says_why_and_goes_with_its_client(cluster, number):
     holder = cluster.hold("-g", "4")
     client = cluster.spawn("gpu", "run", "-g", "4", "--", "touch", "ran")
-    assert f"held by lease {holder}".encode() in client.stderr.readline()
+    news = client.stderr.readline().decode()
+    assert f"held by lease {holder}" in news and "Number 1 in line; expected start: unknown" in news
     client.send_signal(number)
     assert client.wait() in (128 + number, -number)
     assert cluster.reaches("2", "released")["started_at"] is None

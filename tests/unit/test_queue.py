@@ -393,6 +393,7 @@ def test_a_node_for_short_work_takes_only_what_asks_for_it():
         ((running(8, "a", 1, time_s=9 * HOUR), bob(1, 2)), None),
         ((running(8, "a", 1, time_s=MINUTE), bob(1)), None),
         ((booking(1, 2, 90 * MINUTE),), "is booked to begin in 1h30m"),
+        ((booking(1, 2, 30 * MINUTE),), "is booked to begin in 30m"),
         ((booking(1, 1, 90 * MINUTE),), None),
     ],
 )
@@ -412,6 +413,11 @@ def test_expected_starts_follow_limits_and_history_or_are_unknown():
     assert [(outlook.place(n).position, outlook.place(n).eta) for n in (1, 2, 3)] == [(1, 3600), (2, 4200), (3, None)]
     snapshot.history.add_run(snapshot.leases[0], 900)
     assert [Outlook(plan(snapshot, now)).place(1).eta for now in (0, 1000)] == [900, 3600]
+
+
+def test_an_empty_reservation_with_no_end_is_expected_to_be_given_up():
+    snapshot = world("a:.", running(9, "a", 0, **SHELL), bob(1), empty_since={9: 0})
+    assert Outlook(plan(snapshot, 60)).place(1).eta == 45 * MINUTE
 
 
 def test_each_offer_would_start_now():

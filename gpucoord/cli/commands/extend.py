@@ -36,13 +36,17 @@ def run(args: argparse.Namespace) -> None:
         answer = connection.call("extend", lease=chosen, seconds=seconds)
     lease = answer["lease"]
     if answer.get("refusal"):
-        say(answer["refusal"])
         print(f"lease {chosen} is kept, and still ends {describe.local_time(lease['expires_at'])}")
+        say(answer["refusal"])
         return
     if lease["expires_at"]:
         print(f"lease {chosen} now ends {describe.local_time(lease['expires_at'])} ({describe.time_left(lease)})")
     elif lease["time_s"]:
         print(f"lease {chosen} will have {format_duration(lease['time_s'])} once it starts")
+    elif lease["kind"] == "job" and lease.get("max_time_s"):
+        raise BadRequest(
+            f"lease {chosen} already has all that max_time allows ({describe.max_time(lease)}): save by then"
+        )
     elif lease["kind"] == "job":
         say(f"lease {chosen} has no time limit, so there is nothing to extend")
     else:

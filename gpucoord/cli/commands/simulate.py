@@ -21,7 +21,6 @@ from typing import Any
 from gpucoord.cli.scenario import Scenario, describe_nodes
 from gpucoord.cli.terminal import Cell, print_json, say, table
 from gpucoord.model.errors import BadRequest, GpuError
-from gpucoord.model.text import count
 from gpucoord.model.units import HOUR, format_duration
 from gpucoord.policy.quotas import check_guarantees_fit
 from gpucoord.policy.simulator.baselines import Fifo, Slurm
@@ -123,9 +122,9 @@ def _print(summary: dict[str, Any]) -> None:
     clusters = [("today: ", summary["today"]), ("with ", summary)] if "today" in summary else [("", summary)]
     rows = [titles("", "BUSY")]
     rows += [row(when + describe_nodes(it["gpus_by_node"]), it, f"{it['utilization']:.0%}") for when, it in clusters]
-    rows += [[""] * len(rows[0]), titles("USER", "GPU-HOURS")]
+    rows += [[""] * len(rows[0]), titles("USER" + ", WITH THAT" * ("today" in summary), "GPU-HOURS")]
     rows += [row(user, figures, f"{figures['gpu_hours']:.1f}") for user, figures in summary["users"].items()]
-    print(f"{count(summary['jobs'], 'job')} under the {summary['policy']} policy\n")
+    print(f"Under the {summary['policy']} policy\n")
     print("\n".join(table(rows, ".>>>>>")))
 
 
