@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.chat import Chat
 from tests.support.cluster import Cluster
 from tests.support.installation import shared_installation
 from tests.support.nvml import build_nvml
@@ -58,3 +59,9 @@ def captures():
     if not folder.is_dir():
         pytest.skip("the real nvidia-smi captures are not beside this checkout")
     return folder
+
+
+@pytest.fixture
+def chat():
+    with Chat() as server:
+        yield server

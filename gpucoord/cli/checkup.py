@@ -39,7 +39,8 @@ def check_config(path: Path, settings: Settings) -> Iterator[Finding]:
                 "warning", "config", f"the admin {admin} has no account here", "list accounts, as `id -un` gives"
             )
     if settings.unused:
-        yield Finding("warning", "config", f"no effect in this version: {commas(settings.unused)}", "none is needed")
+        fix = "give a Slack member ID, as in U012AB3CD, or a Mattermost or Rocket.Chat @name"
+        yield Finding("warning", "config", f"nobody can be mentioned through {commas(settings.unused)}", fix)
 
 
 def check_without_coordinator(settings: Settings) -> Iterator[Finding]:

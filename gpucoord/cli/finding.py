@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from gpucoord.cli.choosing import lease_to_look_at
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import say
-from gpucoord.client.connection import connect
 from gpucoord.client.tracker import Tracker
 from gpucoord.client.trail import Trail, find_trail
 from gpucoord.model.errors import BadRequest, Unreachable
@@ -16,7 +16,7 @@ from gpucoord.model.request import Kind
 def lease_with_session(lease_id: str | None, verb: str, lacks: str) -> Iterator[Tracker | Trail]:
     """`lacks` is what a lease that started nothing does not have."""
     try:
-        connection = connect()
+        connection = connect_and_tell(only_on_terminal=True)
     except Unreachable as error:
         if not (trail := find_trail(lease_id)):
             raise type(error)(f"{error}. No node within reach has that lease's {lacks} either") from None

@@ -18,6 +18,7 @@ from gpucoord.nodes.payload import files, host
 SYSTEMD, CRON = "a systemd user unit", "cron"
 CRON_LABEL = b" # gpucoord"
 KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "TMUX_TMPDIR", "XDG_STATE_HOME")
+KEPT_FOR_HOOKS = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE")
 UNIT = """\
 [Unit]
 Description=gpucoord's coordinator
@@ -60,7 +61,7 @@ def install() -> str:
     uninstall()
     launcher = _launcher_path()
     files.make_private_dir(host.state_dir())
-    files.write(launcher, _launcher(KEPT))
+    files.write(launcher, _launcher(KEPT + KEPT_FOR_HOOKS))
     if has_systemd:
         escaped = launcher.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("$", "$$")
         _unit_path().parent.mkdir(parents=True, exist_ok=True)

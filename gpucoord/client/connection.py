@@ -56,6 +56,10 @@ class Connection:
     def knows_queue(self) -> bool:
         return bool(self.greeting.get("protocol", 1) >= protocol.WITH_QUEUE)
 
+    @property
+    def knows_notices(self) -> bool:
+        return bool(self.greeting.get("protocol", 1) >= protocol.WITH_NOTICES)
+
     def close(self) -> None:
         self._line.close()
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 from collections.abc import Callable
 
@@ -66,6 +67,12 @@ def _gpus(value: object) -> int:
     return value
 
 
+def _discord_id(value: object) -> str:
+    if not re.fullmatch(r"[0-9]{15,20}", str(value).strip()):
+        raise BadRequest("expected a Discord user ID, of 15 to 20 digits: turn on Developer Mode, and Copy User ID")
+    return str(value).strip()
+
+
 NAMED = ("nodes", "users", "groups")  # as in [nodes.NAME]
 LIMITS: dict[str, Callable[[object], object]] = {"cap": _gpus, "hard_cap": _gpus, "max_time": _duration(1)}
 KEYS: dict[str, dict[str, Callable[[object], object]]] = {
@@ -81,7 +88,8 @@ KEYS: dict[str, dict[str, Callable[[object], object]]] = {
         "hold_limit": _duration(),
         **LIMITS,
     },
+    "notices": {"long_job": _duration(), "settle": _duration()},
     "nodes": {"ssh": _ssh_target, "probe": _probe, "python": _text, **LIMITS},
-    "users": {"weight": _weight, "slack": _text, "guarantee": _gpus, **LIMITS},
+    "users": {"weight": _weight, "slack": _text, "discord": _discord_id, "guarantee": _gpus, **LIMITS},
     "groups": {"members": _texts, "guarantee": _gpus, **LIMITS},
 }

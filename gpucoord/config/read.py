@@ -7,12 +7,23 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from gpucoord.config.hooks import HOOK_KEYS, read_hooks
 from gpucoord.config.keys import KEYS, LIMITS, NAMED
 from gpucoord.model.errors import BadRequest
-from gpucoord.model.settings import LOCAL, CoordinatorSettings, NodeSpec, Policy, Quota, Quotas, Settings
+from gpucoord.model.settings import (
+    LOCAL,
+    CoordinatorSettings,
+    NodeSpec,
+    NoticeSettings,
+    Policy,
+    Quota,
+    Quotas,
+    Settings,
+)
 from gpucoord.model.text import nearest
 from gpucoord.policy.quotas import check_consistent
 
+SLACK_HANDLE = re.compile(r"<@(\w+)>|@?([\w.-]{1,64})")
 NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
@@ -52,7 +63,9 @@ def parse(text: str) -> Settings:
     except tomllib.TOMLDecodeError as error:
         raise BadRequest(f'not valid TOML: {error}. Text and times need plain quotes, as in poll = "2s"') from None
     _check_keys(document, [*KEYS, "hooks"], "")
-    coordinator, policy = (_read_table(document.get(name, {}), name, name) for name in ("coordinator", "policy"))
+    coordinator, policy, notices = (
+        _read_table(document.get(name, {}), name, name) for name in ("coordinator", "policy", "notices")
+    )
     nodes, users, groups = (
         {
             name: _read_table(table, kind, f"{kind}.{name}")
@@ -62,13 +75,20 @@ def parse(text: str) -> Settings:
     )
     quotas = Quotas(_quotas(users), _quotas(groups), _quotas(nodes))
     check_consistent(Policy(**policy), quotas)
-    unused = [f"users.{name}.slack" for name, table in users.items() if "slack" in table]
+    slack = {name: SLACK_HANDLE.fullmatch(table["slack"]) for name, table in users.items() if "slack" in table}
+    handles = {
+        "slack": {name: match[1] or match[2] for name, match in slack.items() if match},
+        "discord": {name: table["discord"] for name, table in users.items() if "discord" in table},
+    }
     return Settings(
         CoordinatorSettings(**coordinator),
         Policy(**policy),
         tuple(_node(name, table) for name, table in nodes.items()),
         quotas,
-        (*unused, *["hooks"] * ("hooks" in document)),
+        NoticeSettings(**notices),
+        tuple(read_hooks(document.get("hooks", []))),
+        {kind: known for kind, known in handles.items() if known},
+        tuple(f"users.{name}.slack" for name, match in slack.items() if not match),  # any text has been accepted there
     )
 
 
@@ -110,4 +130,6 @@ def _check_keys(table: dict[str, Any], known: list[str], prefix: str) -> None:
         if home := next((kind for kind, keys in KEYS.items() if key in keys), None):
             header = f"{home}.NAME" if home in NAMED else home
             raise BadRequest(f"unknown key {prefix + key!r}: `{key}` belongs under [{header}]")
+        if key in HOOK_KEYS and not nearest(key, known):
+            raise BadRequest(f"unknown key {prefix + key!r}: `{key}` belongs under [[hooks]]")
         raise BadRequest(f"unknown key {prefix + key!r}: the nearest known one is `{nearest(key, known, cutoff=0)}`")

@@ -13,10 +13,9 @@ from gpucoord.ledger.ledger import WHOLE_NODE
 from gpucoord.model.errors import BadRequest
 from gpucoord.model.request import LONGEST_LABEL
 from gpucoord.model.team import Boost
-from gpucoord.model.text import commas
+from gpucoord.model.text import commas, names_of
 from gpucoord.model.units import LONGEST_S
 from gpucoord.nodes.payload import procs
-from gpucoord.policy.quotas import names_of
 
 
 async def drain(session: Session, node: str, index: int | None, note: str | None) -> None:

@@ -22,12 +22,12 @@ class Announcer:
 
     def follow(self, plan: Plan) -> None:
         self._follow_contention(plan)
-        current = {(lease.id, text): kind for lease, kind, text in find_notices(plan)}
+        current = {(notice.lease.id, notice.text): notice for notice in find_notices(plan)}
         for lease_id, text in sorted(current.keys() - self._given):
-            kind, lease = current[lease_id, text], self._ledger.live.get(lease_id)
+            (_, kind, _, other), lease = current[lease_id, text], self._ledger.live.get(lease_id)
             # Each once, also across restarts.
             if lease and lease.holding and all(e["detail"] != text for e in self._ledger.events(lease_id, [kind])):
-                self._commit([steps.give_notice(lease, kind, text)], plan.room.now)
+                self._commit([steps.give_notice(lease, kind, text, other)], plan.room.now)
         self._given = set(current)
 
     def _follow_contention(self, plan: Plan) -> None:

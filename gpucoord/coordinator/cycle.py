@@ -6,7 +6,7 @@ import logging
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,14 @@ from gpucoord.coordinator.announcer import Announcer
 from gpucoord.coordinator.fleet import Fleet
 from gpucoord.coordinator.gates import Gates
 from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.coordinator.newsroom import Newsroom
 from gpucoord.coordinator.observations import Observations
+from gpucoord.coordinator.postman import Postman
 from gpucoord.coordinator.team import Origin, Team
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.lease import Lease, Slot
+from gpucoord.model.messages import Letter
 from gpucoord.model.orders import Change, Order, Outcome, Report
 from gpucoord.model.settings import Quotas
 from gpucoord.model.snapshot import Node, Snapshot
@@ -35,6 +38,16 @@ RECONNECT_GRACE_S = 30  # for waiting clients to find us again, after our restar
 log = logging.getLogger(__name__)
 
 
+@contextlib.contextmanager
+def _without_holding_up_grants() -> Iterator[None]:
+    try:
+        yield
+    except GpuError:
+        pass  # the ledger's disk; the next cycle tries again
+    except Exception:
+        log.exception("a message could not be made")
+
+
 class Coordinator:
     def __init__(self, ledger: Ledger, path: Path, config: LiveConfig, greeting: dict[str, Any]) -> None:
         self.ledger, self.ledger_path, self.config, self.greeting = ledger, path, config, greeting
@@ -43,6 +56,8 @@ class Coordinator:
         self.gates = Gates(ledger, self.fleet, self.team, Path(f"{path}.key"), self)
         self.relayed: asyncio.Queue[tuple[socket.socket, Origin]] = asyncio.Queue()  # clients, for the server
         self.announcer = Announcer(ledger, self.commit, time.time())
+        self.newsroom = Newsroom(ledger, config, self.team.owner, lambda: self.outlook)
+        self.postman = Postman(ledger.mail, self.newsroom, config, greeting["address"])
         self._accounts, self._seen = Accounts(ledger, time.time()), Observations()
         self._notice: tuple[str, float] | None = None
         self.outlook = Outlook(plan(Snapshot((), ()), time.time()))  # of the last cycle
@@ -71,7 +86,7 @@ class Coordinator:
         finally:
             self._stopped = True
             self._accounts.save(time.time())
-            await asyncio.gather(self.fleet.close(), self.gates.close())
+            await asyncio.gather(self.fleet.close(), self.gates.close(), self.postman.close())
 
     def cycle(self) -> None:
         if self._stopped:  # clients that we hang up on as we leave have not deserted their requests
@@ -85,6 +100,9 @@ class Coordinator:
             self.announcer.follow(result)
         self._accounts.meter(result.queue.by_hand, now)
         self.outlook = Outlook(result)
+        with _without_holding_up_grants():
+            self.postman.follow()
+            self.newsroom.follow(now)
         for name in result.reread:
             self.fleet.pollers[name].reread()
         self.gates.summon(result.summon)
@@ -125,8 +143,11 @@ class Coordinator:
             return
         freed = {slot.uuid for change in changes for slot in self._slots_given_back(change)}
         spans = self._accounts.spans_ended_by(changes, now)
+        letters: list[Letter] = []
+        with _without_holding_up_grants():
+            letters = self.newsroom.letters_for(changes, self._deserted, now)
         try:
-            self.ledger.commit(changes, now, spans)
+            self.ledger.commit(changes, now, spans, letters)
         except GpuError as error:
             if self.ledger_problem != str(error):
                 log.error("%s", error)
@@ -134,6 +155,7 @@ class Coordinator:
             raise
         self.ledger_problem = None
         self._accounts.learn(spans, [change.lease for change in changes])
+        self.newsroom.learn(changes)
         self._seen.freed_at.update(dict.fromkeys(freed, now))
         for change in changes:
             log.info("lease %d: %s %s", change.lease.id, change.event, change.detail or change.lease.reason or "")

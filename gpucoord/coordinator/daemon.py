@@ -12,6 +12,7 @@ from gpucoord import __version__
 from gpucoord.config.paths import config_path, ledger_path
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.coordinator.postman import refuse_unusable_hooks
 from gpucoord.coordinator.server import Server
 from gpucoord.ledger.file import open_database
 from gpucoord.ledger.ledger import Ledger
@@ -27,11 +28,13 @@ def serve(take_over: bool = False) -> None:
     config = LiveConfig(config_path())
     path = ledger_path(config.settings)
     with _claim_machine() as listener, open_database(path, socket.gethostname(), take_over) as db:
+        ledger = Ledger(db)
+        refuse_unusable_hooks(config, ledger.mail)
         host.allow_many_connections()
         procs.name_this_process(procs.COORDINATOR)
         logging.basicConfig(format="%(asctime)s %(message)s", level=logging.WARNING)
         logging.getLogger("gpucoord").setLevel(logging.INFO)
-        asyncio.run(_run(listener, Ledger(db), path, config))
+        asyncio.run(_run(listener, ledger, path, config))
 
 
 def _claim_machine() -> socket.socket:

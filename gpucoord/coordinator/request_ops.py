@@ -58,7 +58,7 @@ async def submit(session: Session, token: str, request: Json, only_with_room: bo
         lease = _admit(session, token, wanted, snapshot)
         if only_with_room and lease.id not in try_out(lease, snapshot, lease.submitted_at).ready:
             return None
-        session.coordinator.commit([Change(lease, "submitted")], time.time())
+        session.coordinator.commit([Change(session.coordinator.newsroom.in_batch(lease), "submitted")], time.time())
     if not caller.owns(lease):
         raise NotYours("that token is somebody else's")
     session.attend(lease)

@@ -10,7 +10,17 @@ from gpucoord.model.team import Caller
 from gpucoord.policy import notices, steps
 from gpucoord.policy.incidents import Incident, Trouble, find_incidents
 
-TOLD_OF = (*Trouble, notices.QUIET, notices.NO_SHOW, "idle_warning", "overtime_warning", "called_off", "preempted")
+TOLD_OF = (
+    *Trouble,
+    notices.QUIET,
+    notices.NO_SHOW,
+    notices.TIME_LOW,
+    notices.UNHEALTHY,
+    "idle_warning",
+    "overtime_warning",
+    "called_off",
+    "preempted",
+)
 
 
 def live_view(session: Session, lease: Lease, incidents: list[Incident]) -> Json:

@@ -1,1 +1,1 @@
-"""The SQLite file that remembers leases, events and undelivered orders."""
+"""The SQLite file that remembers leases, events and undelivered orders and messages."""

@@ -1,4 +1,4 @@
-"""Opening and copying the ledger's file. One that is not ours to use is refused untouched."""
+"""Opening, writing and copying the ledger's file. One that is not ours to use is refused untouched."""
 
 import contextlib
 import fcntl
@@ -41,6 +41,21 @@ def open_database(path: Path, host: str, take_over: bool = False) -> Iterator[Da
                 "or set `ledger` under [coordinator] to another file"
             ) from None
         yield db
+
+
+@contextlib.contextmanager
+def transaction(db: Database) -> Iterator[None]:
+    try:
+        db.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            db.commit()
+        finally:
+            db.rollback()
+    except sqlite3.IntegrityError:
+        raise  # a bug, and not the disk
+    except sqlite3.DatabaseError as error:
+        raise GpuError(f"cannot write the ledger: {error}. Nothing was changed; check its disk") from None
 
 
 def _check_usable(db: Database, path: Path, host: str | None) -> None:

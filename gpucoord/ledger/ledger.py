@@ -2,17 +2,19 @@
 
 import contextlib
 import json
-import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
 from sqlite_utils import Database
 
+from gpucoord.ledger.file import transaction
+from gpucoord.ledger.mail import Mail
 from gpucoord.ledger.rows import read_leases, write_lease
 from gpucoord.model.errors import GpuError
 from gpucoord.model.history import Span
-from gpucoord.model.lease import Lease
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.messages import Letter, Member
 from gpucoord.model.orders import Change, Order
 from gpucoord.model.reading import GpuReading
 from gpucoord.model.settings import NodeSpec
@@ -57,11 +59,14 @@ class Ledger:
         for row in db.table("logins").rows:
             self.members[row["account"]][row["node"]] = Login(row["name"], row["problem"], row["gate_version"])
         self.boosts = {row["name"]: Boost(**row) for row in db.table("boosts").rows}
+        self.mail = Mail(db)
 
-    def commit(self, changes: Sequence[Change], now: float, spans: Sequence[Span] = ()) -> None:
-        """Write leases, their events, their orders and what was used: all of them or none."""
+    def commit(
+        self, changes: Sequence[Change], now: float, spans: Sequence[Span] = (), letters: Sequence[Letter] = ()
+    ) -> None:
+        """Write leases, their events, their orders, what was used and who is to be told: all of them or none."""
         orders = {}
-        with self._transaction():
+        with transaction(self._db):
             for change in changes:
                 write_lease(self._db, change.lease)
                 self._log(now, change.event, change.lease.id, change.lease.node, change.detail or change.lease.reason)
@@ -69,6 +74,7 @@ class Ledger:
                     orders[self._enqueue(order)] = order
             for span in spans:
                 self._db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?)", astuple(span))
+            self.mail.write(letters)
         self.outbox.update(orders)
         for change in changes:
             self.newest_id = max(self.newest_id, change.lease.id)
@@ -79,7 +85,7 @@ class Ledger:
     def delivered(self, order_id: int) -> None:
         self.outbox.pop(order_id, None)
         # Should this fail, the order is repeated after a restart, which is harmless.
-        with contextlib.suppress(GpuError), self._transaction():
+        with contextlib.suppress(GpuError), transaction(self._db):
             self._db.execute("DELETE FROM outbox WHERE id = ?", [order_id])
 
     def remember_node(self, node: KnownNode) -> None:
@@ -89,13 +95,13 @@ class Ledger:
             "boot_id": node.boot_id,
             "gpus": json.dumps([asdict(gpu) for gpu in node.gpus]),
         }
-        with self._transaction():
+        with transaction(self._db):
             self._db.table("nodes").upsert(row, pk="name")
         self.nodes[node.spec.name] = node
 
     def forget_node(self, name: str) -> None:
         """Members' logins stay, so that nobody has to join again when it comes back."""
-        with self._transaction():
+        with transaction(self._db):
             self._db.execute("DELETE FROM nodes WHERE name = ?", [name])
             self._db.execute("DELETE FROM drains WHERE node = ?", [name])
         self.nodes.pop(name, None)
@@ -103,19 +109,19 @@ class Ledger:
 
     def add_member(self, account: str, now: float) -> None:
         if account not in self.members:
-            with self._transaction():
+            with transaction(self._db):
                 self._db.execute("INSERT INTO members VALUES (?)", [account])
                 self._log(now, "joined", None, None, account)
             self.members[account] = {}
 
     def set_login(self, account: str, node: str, login: Login) -> None:
-        with self._transaction():
+        with transaction(self._db):
             self._db.table("logins").upsert({"account": account, "node": node} | vars(login), pk=("account", "node"))
         self.members[account][node] = login
 
     def remove_member(self, account: str, now: float) -> None:
         """Orders for its gates go with it."""
-        with self._transaction():
+        with transaction(self._db):
             self._db.execute("DELETE FROM members WHERE account = ?", [account])
             self._db.execute("DELETE FROM outbox WHERE account = ?", [account])
             self._log(now, "left", None, None, account)
@@ -123,7 +129,7 @@ class Ledger:
         self.outbox = {number: order for number, order in self.outbox.items() if order.account != account}
 
     def set_drains(self, node: str, drains: dict[str, str], event: str, detail: str, now: float) -> None:
-        with self._transaction():
+        with transaction(self._db):
             self._db.execute("DELETE FROM drains WHERE node = ?", [node])
             for target, note in drains.items():
                 self._db.execute("INSERT INTO drains VALUES (?, ?, ?)", [node, target, note])
@@ -132,13 +138,13 @@ class Ledger:
 
     def set_boost(self, boost: Boost, now: float) -> None:
         """One whose time has passed is over."""
-        with self._transaction():
+        with transaction(self._db):
             self._db.table("boosts").upsert(vars(boost), pk="name")
             self._log(now, "boosted" if boost.until > now else "unboosted", None, None, f"{boost.name} by {boost.by}")
         self.boosts[boost.name] = boost
 
     def log_event(self, node: str | None, event: str, detail: str | None, now: float) -> None:
-        with self._transaction():
+        with transaction(self._db):
             self._log(now, event, None, node, detail)
 
     def lease(self, lease_id: int) -> Lease | None:
@@ -150,6 +156,10 @@ class Ledger:
     def history(self, limit: int) -> Iterator[Lease]:
         """The leases that ended last, newest first."""
         return read_leases(self._db, "ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit)
+
+    def batch(self, first_id: int) -> list[Member]:
+        rows = self._db.execute("SELECT id, state, submitted_at FROM leases WHERE batch = ? ORDER BY id", [first_id])
+        return [Member(number, State(state), submitted_at) for number, state, submitted_at in rows]
 
     def usage(self, since: float) -> Iterator[Span]:
         return (Span(*row) for row in self._db.execute("SELECT * FROM usage WHERE ended_at >= ?", [since]))
@@ -169,20 +179,6 @@ class Ledger:
         return list(
             self._db.query(f"SELECT at, kind, detail FROM events WHERE {where} ORDER BY id", [lease_id, *kinds])
         )
-
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
-        try:
-            self._db.execute("BEGIN IMMEDIATE")
-            try:
-                yield
-                self._db.commit()
-            finally:
-                self._db.rollback()
-        except sqlite3.IntegrityError:
-            raise  # a bug, and not the disk
-        except sqlite3.DatabaseError as error:
-            raise GpuError(f"cannot write the ledger: {error}. Nothing was changed; check its disk") from None
 
     def _log(self, at: float, kind: str, lease_id: int | None, node: str | None, detail: str | None) -> None:
         self._db.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", [at, str(kind), lease_id, node, detail])

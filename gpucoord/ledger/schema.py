@@ -120,3 +120,33 @@ def m003_queue(db: Database) -> None:
         "CREATE TABLE boosts (name TEXT PRIMARY KEY, until REAL NOT NULL, by TEXT NOT NULL, note TEXT)",
     ):
         db.execute(statement)
+
+
+@migrations()
+def m004_messages(db: Database) -> None:
+    for statement in (
+        "ALTER TABLE leases ADD COLUMN batch INTEGER",
+        "CREATE INDEX leases_by_batch ON leases (batch)",
+        # `destination` is a hook's digest or a person's inbox, and never a URL.
+        """CREATE TABLE mail (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            destination TEXT NOT NULL,
+            topic TEXT NOT NULL,
+            message TEXT,
+            queued_at REAL NOT NULL,
+            sent_at REAL
+        )""",
+        "CREATE UNIQUE INDEX mail_waiting ON mail (destination, topic) WHERE sent_at IS NULL",
+        "CREATE INDEX mail_in_order ON mail (destination, sent_at, id)",
+        "CREATE TABLE alarms (subject TEXT PRIMARY KEY, since REAL NOT NULL, people TEXT NOT NULL)",
+        """CREATE TABLE hooks (
+            destination TEXT PRIMARY KEY,
+            problem TEXT,
+            fix TEXT,
+            failures INTEGER NOT NULL,
+            lost INTEGER NOT NULL,
+            not_before REAL NOT NULL,
+            gone TEXT
+        )""",
+    ):
+        db.execute(statement)

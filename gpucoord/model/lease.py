@@ -22,6 +22,7 @@ class State(StrEnum):
 
 
 ENDED = frozenset({State.COMPLETED, State.FAILED, State.RELEASED, State.EXPIRED, State.LOST})
+INTERRUPTED = "interrupted"
 HOLDING = frozenset({State.STARTING, State.RUNNING, State.STOPPING})
 NEXT_STATES: dict[State, frozenset[State]] = {
     State.QUEUED: frozenset({State.STARTING, State.RUNNING, State.RELEASED, State.EXPIRED}),
@@ -74,6 +75,7 @@ class Lease:
     reclaim: Reclaim | None = None  # its GPUs are being taken back
     reclaim_at: float | None = None  # when, as its owner was warned
     shown_up: bool = False  # a booking has been used
+    batch: int | None = None  # the first of the jobs that it was submitted with
 
     @cached_property
     def owner(self) -> str:
@@ -109,6 +111,18 @@ class Lease:
         longest = self.request.max_time.get(self.node or "")
         limits = [self.expires_at if self.request.strict else None, longest and (self.started_at or 0) + longest]
         return min(filter(None, limits), default=None)
+
+    @property
+    def time_up_at(self) -> float | None:
+        """The next limit that it will reach."""
+        return min(filter(None, (self.stop_at, None if self.overtime else self.expires_at)), default=None)
+
+    @property
+    def is_released_by_owner(self) -> bool:
+        """Also with --force, or by a signal to its `gpu run`."""
+        if self.reason == INTERRUPTED:
+            return True
+        return self.reason in [f"{verb}by {self.owner}" for verb in ("", "withdrawn ", "given up ")]
 
     @property
     def runs_as(self) -> str | None:

@@ -68,3 +68,4 @@ class Change:
     event: str
     orders: tuple[Order, ...] = ()
     detail: str | None = None  # for the log, in place of the lease's reason
+    other: str | None = None  # the other person in it: who needs its GPUs, or trespasses

@@ -58,9 +58,41 @@ class Quotas:
 
 
 @dataclass(frozen=True)
+class NoticeSettings:
+    long_job: float = 10.0 * MINUTE
+    settle: float = 30.0
+
+
+@dataclass(frozen=True)
+class Secret:
+    """Where to find one. Just one of the three is set."""
+
+    key: str  # in the config, for errors
+    text: str | None = field(default=None, repr=False)
+    env: str | None = None
+    file: str | None = None
+
+
+@dataclass(frozen=True)
+class Hook:
+    destination: str  # its name in the ledger, which gives nothing away
+    label: str  # and for people
+    kind: str
+    url: Secret | None = None
+    secret: Secret | None = None
+    command: tuple[str, ...] = field(default=(), repr=False)
+    events: tuple[str, ...] = ()
+    users: tuple[str, ...] = ()
+    timeout: float = 10.0
+
+
+@dataclass(frozen=True)
 class Settings:
     coordinator: CoordinatorSettings = field(default_factory=CoordinatorSettings)
     policy: Policy = field(default_factory=Policy)
     nodes: tuple[NodeSpec, ...] = ()
     quotas: Quotas = field(default_factory=Quotas)
-    unused: tuple[str, ...] = ()  # reserved keys that are set, and have no effect
+    notices: NoticeSettings = field(default_factory=NoticeSettings)
+    hooks: tuple[Hook, ...] = ()
+    handles: dict[str, dict[str, str]] = field(default_factory=dict)  # for mentions: by kind of hook, then by person
+    unused: tuple[str, ...] = ()  # keys that are set, and have no effect

@@ -10,6 +10,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
 
 
+def excerpt(text: str, longest: int = 80) -> str:
+    return printable(text if len(text) <= longest else text[: longest - 1] + "…")
+
+
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
 
@@ -21,6 +25,12 @@ def commas(items: Iterable[object]) -> str:
 def full_name(account: str, user: str) -> str:
     """Anybody can set $GPU_USER, so it is never shown without the account."""
     return user if user == account or user.startswith(f"{account}/") else f"{account}/{user}"
+
+
+def names_of(owner: str) -> list[str]:
+    """`lab/kim` is also `kim`, and one of `lab`. The most exact comes first."""
+    account, _, person = owner.partition("/")
+    return [owner, *[person] * ("/" not in person), account] if person else [owner]
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -1,30 +1,67 @@
 """What an owner is told, once, though nothing is done to their lease."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from gpucoord.model.lease import Lease
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.snapshot import GpuState, Snapshot
+from gpucoord.model.text import printable
 from gpucoord.model.units import format_duration
-from gpucoord.policy.incidents import find_incidents
+from gpucoord.policy.incidents import Incident, find_incidents
 from gpucoord.policy.plan import Plan
 
-QUIET, NO_SHOW = "quiet", "no_show_warning"
+QUIET, NO_SHOW, TIME_LOW, UNHEALTHY = "quiet", "no_show_warning", "time_low", "unhealthy"
+LAST_PART = 1 / 5  # a short lease's time is not nearly up as soon as it begins
 
 
-def find_notices(plan: Plan) -> Iterator[tuple[Lease, str, str]]:
-    """The lease, the kind of event, and the text."""
+class Notice(NamedTuple):
+    lease: Lease
+    kind: str
+    text: str
+    other: str | None = None
+
+
+def find_notices(plan: Plan) -> Iterator[Notice]:
     snapshot, now = plan.room.snapshot, plan.room.now
     idle_after, grace = snapshot.policy.idle_after, snapshot.policy.grace
     for incident in find_incidents(snapshot, now):
-        yield incident.lease, incident.kind, incident.text
+        yield Notice(incident.lease, incident.kind, incident.text, printable(_culprit(incident, snapshot)))
+    holders = snapshot.holders()
+    for node in snapshot.nodes:
+        for gpu in node.gpus:
+            if gpu.state is GpuState.UNHEALTHY and gpu.uuid in holders:
+                yield Notice(
+                    holders[gpu.uuid], UNHEALTHY, printable(f"{node.name}:{gpu.index} is unhealthy: {gpu.detail}")
+                )
     for lease in (lease for lease in snapshot.leases if lease.holding):
         is_wanted = bool(plan.wanted.get(lease.node or "", set()) - {lease.owner})
         if is_wanted and now >= snapshot.quiet_since.get(lease.id, now) + idle_after:
             text = f"its GPUs have done nothing for {format_duration(idle_after)}, and somebody is waiting"
-            yield lease, QUIET, f"{text}. If you are done: gpu release {lease.id}"
-        if (
-            lease.request.start_at
-            and not lease.shown_up
-            and now >= snapshot.empty_since.get(lease.id, now) + idle_after
-        ):
+            yield Notice(lease, QUIET, f"{text}. If you are done: gpu release {lease.id}")
+        is_unused = lease.request.start_at and not lease.shown_up
+        if is_unused and now >= snapshot.empty_since.get(lease.id, now) + idle_after:
             text = f"this booking has not been used. It lapses in {format_duration(grace)} unless you use its GPUs"
-            yield lease, NO_SHOW, f"{text}, or: gpu extend {lease.id} 1m"
+            yield Notice(lease, NO_SHOW, f"{text}, or: gpu extend {lease.id} 1m")
+        if warning := _time_low(lease, is_wanted, grace, now):
+            yield Notice(lease, TIME_LOW, warning)
+
+
+def _time_low(lease: Lease, is_wanted: bool, grace: float, now: float) -> str | None:
+    """Only where running out would cost something."""
+    if lease.state is not State.RUNNING or lease.time_up_at is None:
+        return None
+    length, is_final = lease.time_up_at - (lease.started_at or 0), lease.time_up_at == lease.stop_at
+    if not (is_final or is_wanted) or not 0 < lease.time_up_at - now <= min(grace, length * LAST_PART):
+        return None
+    then = "and then it is stopped" if is_final else "and somebody is waiting"
+    more = f". To add an hour: gpu extend {lease.id} 1h" * (lease.time_up_at == lease.expires_at)
+    return f"its time of {format_duration(length)} is nearly up, {then}{more}"
+
+
+def _culprit(incident: Incident, snapshot: Snapshot) -> str:
+    """By their name in the team, where work with no lease shows only a login."""
+    node = snapshot.node(incident.node)
+    if node is None or incident.culprit != incident.process.user:
+        return incident.culprit
+    accounts = sorted(account for account, access in node.team.items() if access.login == incident.culprit)
+    return incident.culprit if incident.culprit in accounts or not accounts else accounts[0]

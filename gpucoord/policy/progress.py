@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpucoord.model.lease import Lease, Reclaim, State
+from gpucoord.model.lease import INTERRUPTED, Lease, Reclaim, State
 from gpucoord.model.orders import Change, Outcome, Report
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Snapshot
@@ -33,7 +33,7 @@ def _follow_report(lease: Lease, report: Report) -> Change | None:
         case Outcome.STOPPED if lease.state is State.STOPPING and lease.reclaim is Reclaim.OVERTIME:
             state, reason = State.EXPIRED, lease.reason
         case Outcome.UNSTARTED | Outcome.STOPPED | Outcome.PREEMPTED:
-            state, reason = State.RELEASED, (None if lease.reclaim else lease.reason) or "interrupted"
+            state, reason = State.RELEASED, (None if lease.reclaim else lease.reason) or INTERRUPTED
         case Outcome.TIMED_OUT:
             state, reason = (
                 State.EXPIRED,

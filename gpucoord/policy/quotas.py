@@ -9,7 +9,7 @@ from gpucoord.model.errors import BadRequest
 from gpucoord.model.lease import Lease
 from gpucoord.model.settings import Policy, Quota, Quotas
 from gpucoord.model.snapshot import Snapshot
-from gpucoord.model.text import count
+from gpucoord.model.text import count, names_of
 
 Pool = tuple[str, ...]  # whose GPUs are counted together
 
@@ -33,12 +33,6 @@ class Terms:
     max_time: float | None
     caps: tuple[Cap, ...]
     guarantees: tuple[tuple[Pool, int], ...]
-
-
-def names_of(owner: str) -> list[str]:
-    """`lab/kim` is also `kim`, and one of `lab`. The most exact comes first."""
-    account, _, person = owner.partition("/")
-    return [owner, *[person] * ("/" not in person), account] if person else [owner]
 
 
 def terms_of(owner: str, policy: Policy, quotas: Quotas) -> Terms:

@@ -90,7 +90,7 @@ def warn_of_reclaim(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Polic
     else:
         text = f"it is past its time, and {needs} its GPUs. It is stopped in {grace}: save your work"
     warned = replace(lease, reclaim=grounds, reclaim_at=now + policy.grace)
-    return Change(warned, f"{grounds}_warning", _warning(lease, f"lease {lease.id}: {text}"), text)
+    return Change(warned, f"{grounds}_warning", _warning(lease, f"lease {lease.id}: {text}"), text, waiter.owner)
 
 
 def call_off(lease: Lease) -> Change:
@@ -108,12 +108,12 @@ def take_back(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Policy, now
         return Change(stopped, "stopping", (_order(lease, "stop"),))
     stopped = lease.stop(f"preempted, because {needed} its GPUs", grounds)
     notice = f"lease {lease.id} is preempted: it has {format_duration(policy.kill_after)} to save, and will start again"
-    return Change(stopped, "preempted", (*_warning(lease, notice), _order(lease, "preempt")))
+    return Change(stopped, "preempted", (*_warning(lease, notice), _order(lease, "preempt")), other=waiter.owner)
 
 
-def give_notice(lease: Lease, kind: str, text: str) -> Change:
+def give_notice(lease: Lease, kind: str, text: str, other: str | None = None) -> Change:
     """It is logged, and said in the lease's session. Nothing is stopped."""
-    return Change(lease, kind, _warning(lease, f"lease {lease.id}: {text}"), text)
+    return Change(lease, kind, _warning(lease, f"lease {lease.id}: {text}"), text, other)
 
 
 def _warning(lease: Lease, text: str) -> tuple[Order, ...]:

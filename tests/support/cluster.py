@@ -37,10 +37,10 @@ class Cluster(Lab, User):
         self.config = Path(self.env["HOME"], ".config/gpucoord/config.toml")
         return self
 
-    def configure(self, coordinator="", policy="", nodes=None, each_node=""):
+    def configure(self, coordinator="", policy="", nodes=None, each_node="", more=""):
         """Quicker than the defaults, so that tests of time need little of it."""
         text = f'[coordinator]\npoll = "0.3s"\n{coordinator}\n[policy]\nkill_after = "2s"\n{policy}\n'
-        text += "".join(f"[nodes.{name}]\n{each_node}\n" for name in nodes or self.nodes)
+        text += "".join(f"[nodes.{name}]\n{each_node}\n" for name in nodes or self.nodes) + more
         self.config.parent.mkdir(parents=True, exist_ok=True)
         driver.replace_file(str(self.config), text)
 

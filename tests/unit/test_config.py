@@ -1,10 +1,12 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from gpucoord.cli.onboarding import read_host
 from gpucoord.config.edit import add_nodes, remove_node
+from gpucoord.config.hooks import HOOK_KEYS
 from gpucoord.config.keys import KEYS
 from gpucoord.config.read import load, parse
 from gpucoord.model.errors import BadRequest, GpuError
@@ -81,11 +83,12 @@ def test_mistakes_are_named_with_their_fix(text, advice):
 
 
 def test_the_example_has_every_key_at_its_default():
-    keys = [key for table in KEYS.values() for key in table]
-    assert [key for key in keys if not re.search(rf"^(# )?{key} = ", EXAMPLE, re.MULTILINE)] == []
+    keys = [key for table in KEYS.values() for key in table] + list(HOOK_KEYS)
+    assert [key for key in keys if not re.search(rf"^(# +)?{key} = ", EXAMPLE, re.MULTILINE)] == []
     settings = parse(EXAMPLE)
-    assert (settings.coordinator, settings.policy) == (Settings().coordinator, Settings().policy)
-    assert parse(re.sub(r"(?m)^# (?=\w+ = |\[)", "", EXAMPLE)).unused == ("users.NAME.slack", "hooks")
+    assert replace(settings, nodes=()) == Settings()
+    everything = parse(re.sub(r"(?m)^# (?=\w+ = |\[)", "", EXAMPLE))
+    assert ([hook.kind for hook in everything.hooks], everything.unused) == (["slack", "json", "command"], ())
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpucoord.config.read import parse
+from gpucoord.coordinator.sorting import inbox
 from gpucoord.ledger.file import open_database
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import GpuError
@@ -164,3 +166,14 @@ def test_a_ledger_with_a_queue_opens_whole(path):
         assert (preempted.request.preemptible, preempted.attempt, booking.booked_until) == (True, 1, 93600)
         assert ledger.starts_of(2) == [Span("ann", 1, 0, 50, 0.5, 2, 1, "n1")]
         assert ledger.boosts == {"bob": Boost("bob", 5000, "ann", "deadline")}
+
+
+def test_a_ledger_with_messages_opens_whole(path):
+    restore(path, "ledger-4.sql")
+    [hook] = parse('[[hooks]]\nname = "lab"\nkind = "command"\ncommand = "true"').hooks
+    with open_database(path, "here") as db:
+        ledger = Ledger(db)
+        failed, down = (letter.message for letter in ledger.mail.waiting(hook.destination))
+        assert (failed.lease["exit_code"], down.event, list(ledger.mail.raised)) == (3, "node_down", list(down.alarms))
+        assert [letter.message.id for letter in ledger.mail.waiting(inbox("ann", True))] == [failed.id, down.id]
+        assert (ledger.mail.standings[hook.destination].problem, len(ledger.batch(1))) == ("HTTP 500", 2)

@@ -306,7 +306,7 @@ def test_a_gate_that_cannot_restart_gets_no_preemptible_job():
 def test_a_quiet_lease_is_only_told():
     snapshot = world("a:.", running(9, "a", 0, **SHELL), bob(1), quiet_since={9: 0})
     result = plan(snapshot, HOUR)
-    assert (result.changes, [kind for _, kind, _ in find_notices(result)]) == ([], ["quiet"])
+    assert (result.changes, [notice.kind for notice in find_notices(result)]) == ([], ["quiet"])
     assert list(find_notices(plan(replace(snapshot, leases=snapshot.leases[:1]), HOUR))) == []
 
 

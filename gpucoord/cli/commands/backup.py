@@ -10,8 +10,8 @@ Examples:
 import argparse
 import os
 
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import say
-from gpucoord.client.connection import connect
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     path = os.path.abspath(args.file)
-    with connect() as connection:
+    with connect_and_tell() as connection:
         connection.require_same_machine()
         connection.call("backup", None, path=path, overwrite=args.force)
     say(f"wrote {path}")

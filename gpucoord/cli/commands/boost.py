@@ -12,8 +12,8 @@ import argparse
 import time
 
 from gpucoord.cli import describe
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.when import parse_moment
-from gpucoord.client.connection import connect
 from gpucoord.model import protocol
 from gpucoord.model.text import printable
 
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     until = None if args.off else parse_moment(args.until, time.time())
-    with connect() as connection:
+    with connect_and_tell() as connection:
         connection.check_versions(protocol.WITH_QUEUE)
         connection.call("boost", user=args.user, until=until, note=args.note)
     news = f"goes first until {describe.full_time(until)}" if until else "is no longer boosted"

@@ -4,6 +4,7 @@ In a terminal it also logs in to each machine, and keeps those logins open.
 
 Examples:
   gpu doctor
+  gpu doctor --hooks
   gpu doctor --config new.toml --json
 """
 
@@ -12,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from gpucoord.cli import checkup
+from gpucoord.cli import checkup, hook_checks
 from gpucoord.cli.checkup import Finding
 from gpucoord.cli.terminal import paint, print_json, wrap
 from gpucoord.client import membership
@@ -21,14 +22,16 @@ from gpucoord.config.keys import LIMITS
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load
 from gpucoord.model.errors import BadRequest, GpuError
-from gpucoord.model.settings import Settings
+from gpucoord.model.settings import Hook, Settings
 
 STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
 MARGIN = 9
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", type=Path, help="only read this file; connect to nothing")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--hooks", action="store_true", help="send a trial message through each hook")
+    what.add_argument("--config", metavar="FILE", type=Path, help="only read this file; connect to nothing")
     parser.add_argument("--json", action="store_true", help="print JSON; with --config, the settings as understood")
 
 
@@ -40,9 +43,9 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print_json(_as_understood(settings))
             return 0
-        findings = list(checkup.check_config(args.config, settings))
+        findings = _check_config(args.config, settings)
     else:
-        findings = _examine()
+        findings = _examine(args.hooks)
     if args.json:
         print_json([asdict(finding) for finding in findings])
     else:
@@ -52,20 +55,26 @@ def run(args: argparse.Namespace) -> int:
     return BadRequest.exit_code if "config" in problems else int(bool(problems))
 
 
-def _examine() -> list[Finding]:
+def _check_config(path: Path, settings: Settings) -> list[Finding]:
+    return [*checkup.check_config(path, settings), *hook_checks.check_secrecy(path, settings)]
+
+
+def _examine(trial: bool) -> list[Finding]:
     settings = None
     try:
         settings = load(config_path())
-        findings = list(checkup.check_config(config_path(), settings))
+        findings = _check_config(config_path(), settings)
     except BadRequest as error:
         findings = [Finding("problem", "config", str(error), "edit that file; the edit applies at once")]
     try:
         with reach(may_prompt=True) as connection:
             told = findings[0].text  # the coordinator complains of a broken config too
             findings += [finding for finding in checkup.check_running(connection) if not finding.text.endswith(told)]
+            findings += hook_checks.check_hooks(connection, trial)
     except GpuError as error:
         if isinstance(error, NobodyListens) and not membership.load():
             findings += checkup.check_without_coordinator(settings) if settings else []
+            findings += hook_checks.check_hooks_from_here(settings, trial) if settings else []
         else:
             findings.append(Finding("problem", "coordinator", str(error)))
     return findings
@@ -78,7 +87,16 @@ def _as_understood(settings: Settings) -> dict[str, Any]:
     quotas = understood.pop("quotas")
     for name, quota in quotas.pop("nodes").items():
         nodes[name] |= {key: quota[key] for key in LIMITS}
-    return understood | dict(quotas) | {"nodes": nodes}
+    return understood | dict(quotas) | {"nodes": nodes, "hooks": list(map(_without_secrets, settings.hooks))}
+
+
+def _without_secrets(hook: Hook) -> dict[str, Any]:
+    """A command's arguments may hold a URL too."""
+    shown = {key: getattr(hook, key) for key in ("label", "kind", "events", "users", "timeout")}
+    for stem, secret in (("url", hook.url), ("secret", hook.secret)):
+        if secret:
+            shown[secret.key.rpartition(".")[2]] = secret.env or secret.file or f"(the {stem} is not shown)"
+    return shown | ({"command": hook.command[0]} if hook.command else {})
 
 
 def _print(finding: Finding) -> None:

@@ -14,8 +14,8 @@ import argparse
 
 from gpucoord.cli import describe
 from gpucoord.cli.choosing import implied_lease, lease_id
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import say
-from gpucoord.client.connection import connect
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.units import format_duration, parse_duration
 
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
             f"the time comes last, with a unit: write `gpu extend {args.time} 1h` or `gpu extend {args.time}m`"
         )
     seconds = parse_duration(args.time.removeprefix("+"))
-    with connect() as connection:
+    with connect_and_tell() as connection:
         chosen = args.id or implied_lease(connection, f"gpu extend {{}} {format_duration(seconds)}")
         answer = connection.call("extend", lease=chosen, seconds=seconds)
     lease = answer["lease"]

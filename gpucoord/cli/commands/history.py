@@ -8,8 +8,8 @@ Examples:
 import argparse
 
 from gpucoord.cli import describe
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import Cell, clip, print_json, say, table
-from gpucoord.client.connection import connect
 from gpucoord.model.errors import BadRequest
 from gpucoord.model.units import format_duration
 
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.limit is not None and not 0 < args.limit <= 100_000:
         raise BadRequest("-n is how many leases to list: give a number from 1 to 100000")
-    with connect() as connection:
+    with connect_and_tell(only_on_terminal=args.json) as connection:
         leases = connection.call("history", limit=args.limit or (SHOWN_AS_JSON if args.json else SHOWN))
     if args.json:
         print_json(leases)

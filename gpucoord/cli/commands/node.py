@@ -14,6 +14,7 @@ import argparse
 import contextlib
 from typing import Any
 
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import say
 from gpucoord.client.connection import connect
 from gpucoord.config.edit import remove_node
@@ -78,7 +79,7 @@ def _drain_or_resume(action: str, target: str, note: str | None) -> None:
     if colon and not (index.isascii() and index.isdigit()):
         raise BadRequest(f"{target!r} is not a GPU: write it like {node}:0")
     where: dict[str, Any] = {"node": node, "index": int(index) if colon else None}
-    with connect() as connection:
+    with connect_and_tell() as connection:
         if action == "drain":
             connection.call("drain", note=note and printable(note), **where)
             say(f"{target} takes no new work; what runs there goes on")

@@ -19,8 +19,8 @@ from typing import Any
 
 from gpucoord.cli import describe
 from gpucoord.cli.choosing import implied_lease, lease_id, my_leases, no_lease
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import confirm, is_interactive, say
-from gpucoord.client.connection import connect
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.text import commas
@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.all and args.ids:
         raise BadRequest("--all takes no ids: give one or the other")
-    with connect() as connection:
+    with connect_and_tell() as connection:
         if args.all:
             ids = [lease["id"] for lease in my_leases(connection)]
         else:

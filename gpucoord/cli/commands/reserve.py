@@ -20,10 +20,11 @@ from dataclasses import replace
 
 from gpucoord.cli import flags, requesting, session
 from gpucoord.cli.caller import calling_shell
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.terminal import say
 from gpucoord.cli.when import parse_moment
-from gpucoord.client.connection import Connection, connect, reach
+from gpucoord.client.connection import Connection, reach
 from gpucoord.client.job import Job
 from gpucoord.client.reservation import holder_of, variables_of
 from gpucoord.client.submission import Submission
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         request = flags.read_request(args, Kind.SHELL, attended=not (args.detach or start_at), start_at=start_at)
         job = Job(None, args.chdir, flags.read_environment(args))
     raise_on_interrupt()
-    with connect() as connection:
+    with connect_and_tell(only_on_terminal=args.json or args.export) as connection:
         if args.adopt:
             return max(_adopt(part, args) for part in _adoptable(connection, request))
         submission = Submission(connection, request, job, args.dry_run)

@@ -15,9 +15,9 @@ import argparse
 
 from gpucoord.cli import flags, requesting
 from gpucoord.cli.foreground import stay_with
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.keyboard import Keyboard
-from gpucoord.client.connection import connect
 from gpucoord.client.job import Job
 from gpucoord.client.submission import Submission
 from gpucoord.model.errors import BadRequest
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     )
     request = flags.read_request(args, Kind.JOB, name=job.label, attended=not args.detach, preemptible=args.preemptible)
     raise_on_interrupt()
-    with connect() as connection:
+    with connect_and_tell(only_on_terminal=args.json or not args.detach) as connection:
         submission = Submission(connection, request, job, args.dry_run)
         if args.dry_run:
             return requesting.report_dry_run(submission, args.json)

@@ -11,8 +11,8 @@ from typing import Any
 
 from gpucoord.cli import describe
 from gpucoord.cli.choosing import lease_id, lease_to_look_at
+from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import paint, print_json, say, wrap
-from gpucoord.client.connection import connect
 from gpucoord.client.prospects import alternatives, expected_start
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.text import commas
@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with connect() as connection:
+    with connect_and_tell(only_on_terminal=args.json) as connection:
         tracker = Tracker.find(connection, args.id or lease_to_look_at(connection, "gpu show {}"), say)
         advice = tracker.advice()
     if args.json:

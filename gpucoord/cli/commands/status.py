@@ -12,6 +12,7 @@ Examples:
 import argparse
 
 from gpucoord.cli import board
+from gpucoord.cli.inbox import take_notices
 from gpucoord.cli.terminal import print_json, say
 from gpucoord.client.connection import connect
 from gpucoord.model.errors import Unreachable
@@ -25,6 +26,7 @@ def run(args: argparse.Namespace) -> None:
     try:
         with connect() as connection:
             status = connection.call("status")
+            notices = take_notices(connection, only_on_terminal=args.json)
     except Unreachable:
         from gpucoord.cli import alone  # loads the probe
 
@@ -36,3 +38,5 @@ def run(args: argparse.Namespace) -> None:
         print("\n".join(board.draw(status)), flush=True)
     for problem in status["coordinator"]["problems"]:
         say(problem)
+    for notice in notices:  # last, or a long board would scroll them away
+        say(notice)

@@ -13,9 +13,9 @@ import contextlib
 
 from gpucoord.cli import describe
 from gpucoord.cli.choosing import lease_id
+from gpucoord.cli.inbox import connect_and_tell, dismiss_notices
 from gpucoord.cli.requesting import exit_code_of
 from gpucoord.cli.terminal import print_json, say
-from gpucoord.client.connection import connect
 from gpucoord.client.tracker import Tracker
 
 
@@ -25,12 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with connect() as connection:
+    with connect_and_tell(only_on_terminal=True) as connection:
         trackers = [Tracker.find(connection, each, say) for each in args.ids]
     for tracker in trackers:
         with contextlib.closing(tracker):
             tracker.wait_for_end()
         say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
+    dismiss_notices([tracker.id for tracker in trackers])
     if args.json:
         print_json([tracker.lease for tracker in trackers])
     return next(filter(None, (exit_code_of(tracker.lease) for tracker in trackers)), 0)

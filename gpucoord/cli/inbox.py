@@ -1,0 +1,45 @@
+"""Telling people, on their next command, what has happened since their last."""
+
+import contextlib
+import os
+
+from gpucoord.cli import describe
+from gpucoord.cli.terminal import say
+from gpucoord.client.connection import Connection, connect, reach
+from gpucoord.model.errors import GpuError
+from gpucoord.model.text import count
+
+MOST_SHOWN = 8
+RECENT_S = 60
+
+
+def connect_and_tell(only_on_terminal: bool = False) -> Connection:
+    """`only_on_terminal` is for --json, and for commands whose standard error is a job's."""
+    connection = connect()
+    try:
+        for notice in take_notices(connection, only_on_terminal):
+            say(notice)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def take_notices(connection: Connection, only_on_terminal: bool) -> list[str]:
+    if not connection.knows_notices or (only_on_terminal and not os.isatty(2)):
+        return []
+    notices = connection.call("notices", on_terminal=os.isatty(2))
+    lines = [f"{count(len(notices) - MOST_SHOWN, 'older notice')} left out: see `gpu history`"] * (
+        len(notices) > MOST_SHOWN
+    )
+    for notice in notices[-MOST_SHOWN:]:
+        age = describe.seconds_since(notice["at"])
+        lines.append(f"{describe.rough(age)} ago: " * (age >= RECENT_S) + f"{notice['text']} Next: {notice['command']}")
+    return lines
+
+
+def dismiss_notices(lease_ids: list[str]) -> None:
+    """For leases whose ends this command has told of itself."""
+    with contextlib.suppress(GpuError), reach() as connection:
+        if connection.knows_notices:
+            connection.call("notices", on_terminal=os.isatty(2), about=lease_ids)

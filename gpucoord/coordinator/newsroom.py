@@ -1,0 +1,131 @@
+"""From what happens to letters: which messages there are, and where each goes."""
+
+import secrets
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
+
+from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.coordinator.sorting import inbox
+from gpucoord.coordinator.views import lease_view
+from gpucoord.hooks.audience import wants
+from gpucoord.ledger.ledger import WHOLE_NODE, Ledger
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.messages import Event, Letter, Message, Raised, Standing
+from gpucoord.model.orders import Change
+from gpucoord.model.settings import Hook
+from gpucoord.model.snapshot import NodeState
+from gpucoord.model.units import HOUR
+from gpucoord.policy.news import alarms, stories, sweeps
+from gpucoord.policy.news.relevance import INBOX_LIFETIME_S, RAISING, Situation
+from gpucoord.policy.outlook import Outlook
+
+REAL_WAIT_S = 2.0  # being blocked for less is the last lease clearing out
+TIDY_EVERY_S = 1.0 * HOUR
+
+
+class BatchSizes(dict[int | None, int]):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def __missing__(self, batch: int | None) -> int:
+        return self.setdefault(batch, len(self._ledger.batch(batch)) if batch else 0)
+
+
+class Newsroom:
+    def __init__(self, ledger: Ledger, config: LiveConfig, keeper: str, outlook: Callable[[], Outlook]) -> None:
+        self._ledger, self._config, self._keeper, self._outlook = ledger, config, keeper, outlook
+        self._batch_sizes, self._alarms = BatchSizes(ledger), alarms.Alarms()
+        self._has_waited: set[int] = set()
+        self._tidied_at = 0.0
+
+    def situation(self, now: float) -> Situation:
+        mail, snapshot = self._ledger.mail, self._outlook().plan.room.snapshot
+        hooks = [hook.destination for hook in self._config.settings.hooks]
+        failing = (hook for hook in hooks if mail.standings.get(hook, Standing()).problem)
+        long_job = self._config.settings.notices.long_job
+        return Situation(snapshot, self._ledger.live, self._batch_sizes, {*mail.raised, *failing}, long_job, now)
+
+    def in_batch(self, lease: Lease) -> Lease:
+        last = self._ledger.last_lease_of(lease.account, lease.user)
+        return replace(lease, batch=sweeps.batch_for(lease, self._ledger.live.values(), last))
+
+    def letters_for(self, changes: Sequence[Change], deserted: Container[int], now: float) -> list[Letter]:
+        """For changes that are about to be committed."""
+        letters: list[Letter] = []
+        ends = {change.lease.id: change.lease.state for change in changes if change.lease.ended}
+        for change in changes:
+            lease = change.lease
+            is_watched = lease.request.attended and lease.id not in deserted
+            if (story := self._story(change, is_watched, now)) and not self.situation(now).is_routine(story):
+                letters += self._address(replace(story, lease=lease_view(lease, self._outlook())), now)
+            if summary := self._summary(lease, ends, is_watched, now):
+                letters += self._address(summary, now)
+        return letters
+
+    def learn(self, changes: Sequence[Change]) -> None:
+        for change in changes:
+            if change.event == "submitted" and change.lease.batch in self._batch_sizes:
+                self._batch_sizes[change.lease.batch] += 1
+            if change.lease.ended or change.event == "granted":
+                self._has_waited.discard(change.lease.id)
+
+    def follow(self, now: float) -> None:
+        """After each cycle: raise and clear alarms."""
+        outlook, mail = self._outlook(), self._ledger.mail
+        snapshot = outlook.plan.room.snapshot
+        queued = (lease for lease in self._ledger.live.values() if lease.state is State.QUEUED)
+        blocked = [each for each in queued if each.waiting_since <= now and each.id not in outlook.plan.ready]
+        self._has_waited.update(lease.id for lease in blocked if now - lease.waiting_since >= REAL_WAIT_S)
+        drained = [name for name, drains in self._ledger.drains.items() if WHOLE_NODE in drains]
+        sights = list(alarms.look_at_nodes(snapshot, drained, self._keeper))
+        if all(node.state is not NodeState.CONNECTING for node in snapshot.nodes):
+            large = {each.batch for each in blocked if self._batch_sizes[each.batch] >= sweeps.SWEEP_SIZE}
+            sights.append(alarms.look_at_queue(blocked if outlook.plan.is_contended else [], large))
+        messages = self._alarms.follow(sights, mail.raised, self._config.settings.notices.settle, now)
+        known = {alarms.CONTENTION, *(node.name for node in snapshot.nodes)}
+        raised = {subject: alarm for subject, alarm in mail.raised.items() if subject.partition(":")[0] in known}
+        for message in messages:
+            for subject in message.alarms:
+                if message.event in RAISING:
+                    raised[subject] = Raised(message.at, message.to)
+                else:
+                    del raised[subject]
+        if raised != mail.raised:
+            mail.announce([letter for message in messages for letter in self._address(message, now)], raised)
+        if abs(now - self._tidied_at) >= TIDY_EVERY_S:
+            self._tidied_at = now
+            self._batch_sizes.clear()
+            mail.forget_before(now - INBOX_LIFETIME_S)
+
+    def tell_of_failing(self, hook: Hook, standing: Standing, now: float) -> None:
+        text = f"Messages are not getting through {hook.label}: {standing.problem}"
+        message = Message(
+            Event.HOOK_FAILED, now, (self._keeper,), text, "gpu doctor", alarms=(hook.destination,), is_posted=False
+        )
+        self._ledger.mail.announce(self._address(message, now), self._ledger.mail.raised)
+
+    def _address(self, message: Message, now: float) -> list[Letter]:
+        message = replace(message, id=secrets.token_hex(16))  # random, because numbers repeat after a restore
+        hooks = [hook.destination for hook in self._config.settings.hooks if wants(hook, message)]
+        inboxes = [inbox(owner, each) for owner in message.to if message.is_kept for each in (True, False)]
+        topic = self.situation(now).topic(message)
+        brief = replace(message, lease=None)
+        return [Letter(to, topic, message if to in hooks else brief, now) for to in (*hooks, *inboxes)]
+
+    def _story(self, change: Change, is_watched: bool, now: float) -> Message | None:
+        lease, settings = change.lease, self._config.settings
+        if lease.ended:
+            return stories.of_end(self._ledger.live[lease.id], lease, is_watched, settings.notices.long_job, now)
+        if change.event == "granted":
+            is_news = lease.id in self._has_waited or lease.request.start_at
+            return stories.of_start(lease, is_watched, now) if is_news else None
+        return stories.of_warning(change, settings.policy, settings.notices.long_job, now)
+
+    def _summary(self, lease: Lease, ends: Mapping[int, State], is_watched: bool, now: float) -> Message | None:
+        """If these `ends` are the last of its sweep."""
+        if not (lease.ended and lease.batch) or self._batch_sizes[lease.batch] < sweeps.SWEEP_SIZE:
+            return None
+        if any(each.batch == lease.batch and each.id not in ends for each in self._ledger.live.values()):
+            return None
+        members = [each._replace(state=ends.get(each.id, each.state)) for each in self._ledger.batch(lease.batch)]
+        return sweeps.summary(lease, members, is_watched, self._config.settings.notices.long_job, now)

@@ -1,0 +1,24 @@
+"""Which hooks want a message, and whom it mentions there."""
+
+from gpucoord.model.messages import WORTH_NO_PING, Event, Message
+from gpucoord.model.settings import Hook, Settings
+from gpucoord.model.text import names_of
+
+
+def wants(hook: Hook, message: Message) -> bool:
+    names = {name for owner in message.to for name in names_of(owner)}
+    is_for_them = not hook.users or not names.isdisjoint(hook.users)
+    return message.is_posted and is_for_them and (not hook.events or message.event in hook.events)
+
+
+def handles(hook: Hook, message: Message, settings: Settings) -> list[str]:
+    """A person's own comes before their account's."""
+    known = settings.handles.get(hook.kind, {})
+    people = () if message.event in WORTH_NO_PING else message.to
+    found = (next((known[name] for name in names_of(owner) if name in known), None) for owner in people)
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def trial_message(message_id: str, sender: str, now: float) -> Message:
+    text = f"This is a trial from {sender}: gpucoord can post here"
+    return Message(Event.TRIAL, now, (sender,), text, "gpu status", id=message_id)

@@ -1,0 +1,1 @@
+"""What is worth a message, in which words, and for how long."""

@@ -1,0 +1,81 @@
+"""The real newsroom, plan and ledger, under a clock and nodes that the test moves."""
+
+from dataclasses import replace
+
+from gpucoord.coordinator.announcer import Announcer
+from gpucoord.coordinator.newsroom import Newsroom
+from gpucoord.coordinator.observations import Observations
+from gpucoord.coordinator.sorting import empty_inbox, next_for_hook
+from gpucoord.ledger.ledger import Ledger
+from gpucoord.model.lease import State
+from gpucoord.model.orders import Change, Outcome, Report
+from gpucoord.model.snapshot import Snapshot
+from gpucoord.policy.outlook import Outlook
+from gpucoord.policy.plan import plan
+from tests.support.builders import node, queued
+
+
+class Desk:
+    def __init__(self, db, config):
+        self.db, self.config, self.now = db, config, 1e9
+        self.nodes, self.posted, self.is_delivering = {"a": node("a", "....")}, [], True
+        self._jobs = {}
+        self.restart()
+
+    def restart(self):
+        self.ledger, self._seen = Ledger(self.db), Observations()
+        self._outlook = Outlook(plan(Snapshot((), ()), self.now))
+        self.newsroom = Newsroom(self.ledger, self.config, "root", lambda: self._outlook)
+        self._announcer = Announcer(self.ledger, self.commit, self.now)
+
+    def commit(self, changes, now=None):
+        if changes:
+            self.ledger.commit(changes, self.now, (), self.newsroom.letters_for(changes, (), self.now))
+            self.newsroom.learn(changes)
+
+    def submit(self, runs_for=float("inf"), exit_code=0, **request):
+        lease = replace(queued(self.ledger.newest_id + 1, **request), submitted_at=self.now)
+        self.commit([Change(self.newsroom.in_batch(lease), "submitted")])
+        self._jobs[lease.id] = runs_for, exit_code
+        self.cycle()
+        return lease.id
+
+    def run(self, seconds, step=1):
+        for _ in range(int(seconds / step)):
+            self.now += step
+            self.cycle()
+        return self
+
+    def cycle(self):
+        leases, nodes = tuple(self.ledger.live.values()), tuple(self.nodes.values())
+        self._seen.follow(leases, nodes, self.now)
+        reports = {lease.token: self._report(lease) for lease in leases if lease.holding}
+        result = plan(Snapshot(nodes, leases, self.config.settings.policy, reports, **vars(self._seen)), self.now)
+        self.commit(result.changes)
+        self._announcer.follow(result)
+        self._outlook = Outlook(result)
+        self.newsroom.follow(self.now)
+        mail, situation = self.ledger.mail, self.newsroom.situation(self.now)
+        while self.is_delivering and (
+            letter := next_for_hook(mail, self.config.settings.hooks[0].destination, situation)
+        ):
+            self.posted.append(letter.message)
+            mail.mark_sent(letter, self.now)
+
+    @property
+    def events(self):
+        return [message.event for message in self.posted]
+
+    def inbox(self, owner="ann", on_terminal=True):
+        messages = empty_inbox(self.ledger.mail, owner, on_terminal, None, self.newsroom.situation(self.now))
+        return [message.event for message in messages]
+
+    def _report(self, lease):
+        runs_for, exit_code = self._jobs[lease.id]
+        if lease.state is State.STOPPING:
+            outcome = Outcome.PREEMPTED if lease.request.preemptible else Outcome.STOPPED
+        elif lease.state is State.RUNNING and self.now >= lease.started_at + runs_for:
+            outcome = Outcome.EXITED
+        else:
+            outcome = Outcome.TIMED_OUT if self.now >= (lease.stop_at or float("inf")) else Outcome.RUNNING
+        return Report(lease.token, lease.attempt, outcome, self.now, exit_code if outcome is Outcome.EXITED else None)

@@ -1,0 +1,209 @@
+"""What is said, and above all what is not."""
+
+from dataclasses import replace
+
+import pytest
+
+from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.ledger.file import open_database
+from gpucoord.ledger.mail import MOST_WAITING
+from gpucoord.model.messages import Event, Letter, Message
+from gpucoord.model.reading import GpuReading, Process
+from gpucoord.model.request import Kind
+from gpucoord.model.settings import Policy
+from gpucoord.model.snapshot import Access, NodeState
+from gpucoord.model.units import DAY, HOUR, MINUTE
+from gpucoord.policy import steps
+from gpucoord.policy.occupancy import judge
+from tests.support.builders import node
+from tests.support.desk import Desk
+
+UP = node("a", "....")
+DOWN = node("a", "????", state=NodeState.UNREACHABLE, detail="Connection refused")
+
+
+@pytest.fixture
+def desk(tmp_path):
+    (tmp_path / "config.toml").write_text('[[hooks]]\nkind = "command"\ncommand = "true"')
+    with open_database(tmp_path / "ledger.db", "here") as db:
+        db.execute("PRAGMA synchronous = OFF")
+        yield Desk(db, LiveConfig(tmp_path / "config.toml"))
+
+
+def with_process(user, pid=7, busy=None):
+    reading = GpuReading(0, "GPU-a-0", processes=(Process(pid, "C", "python", user, 900),), utilization_pct=busy)
+    return replace(UP, gpus=(judge(reading, Policy()), *UP.gpus[1:]), team={"bob": Access("robert")})
+
+
+def test_a_calm_day_posts_only_the_ends_of_long_jobs(desk):
+    for _ in range(6):
+        desk.submit(30)
+        desk.run(5 * MINUTE, 10).submit(2, exit_code=1, attended=True)
+        desk.run(5 * MINUTE, 10).submit(kind=Kind.SHELL, time_s=HOUR, account="bob")
+        desk.run(5 * MINUTE, 10).submit(2 * HOUR, time_s=HOUR, name="train.py", note="ablation")
+        released = desk.submit(account="kim")
+        desk.run(HOUR, MINUTE).commit([steps.release(desk.ledger.live[released], "kim", desk.now)])
+        desk.run(3 * HOUR, MINUTE)
+    assert desk.events == ["finished"] * 6
+    text = 'ann\'s lease 4 (train.py, "ablation") finished after 2h, with exit code 0. Its log is on a.'
+    assert (desk.posted[0].sentence(0), desk.posted[0].command) == (text, "gpu logs 4")
+    assert (desk.inbox(), desk.inbox("bob"), desk.inbox("kim")) == (["finished"] * 6, ["stopped"] * 6, [])
+
+
+@pytest.mark.parametrize(("runs_for", "every"), [(0, 1), (20 * MINUTE, 1), (3, 30)])
+def test_a_sweep_is_one_summary_even_across_a_restart(desk, runs_for, every):
+    desk.submit(3 * HOUR if every > 1 else runs_for, name="lr-0")
+    for number in range(1, 200):
+        desk.submit(runs_for if every == 1 else 100, name=f"lr-{number}")
+        desk.run(every, every)
+        if number == 100:
+            desk.restart()
+    while desk.ledger.live:
+        desk.run(5 * MINUTE, 5 * MINUTE)
+    desk.run(MINUTE)
+    assert desk.events == desk.inbox() == ["sweep_ended"]
+    assert desk.posted[0].sweep["states"] == {"completed": 200}
+
+
+def test_a_sweep_that_fails_at_once_is_one_summary_that_names_a_log(desk):
+    for _ in range(200):
+        desk.submit(0, exit_code=1)
+        desk.run(0.5, 0.25)
+    assert desk.run(20 * MINUTE, 5).events == ["sweep_ended"]
+    assert (desk.posted[0].command, desk.posted[0].sweep["states"]) == ("gpu logs 1", {"failed": 200})
+
+
+def test_a_long_sweeps_first_failure_does_not_wait_for_its_end(desk):
+    for number in range(8):
+        desk.submit(DAY if number == 0 else HOUR, exit_code=number % 2)
+    assert desk.run(5 * HOUR, MINUTE).events == ["failed"]
+    assert desk.run(DAY, 10 * MINUTE).events == ["failed", "sweep_ended"]
+
+
+def test_a_long_run_is_no_part_of_the_sweep_that_is_started_after_it(desk):
+    desk.submit(DAY, name="train.py")
+    desk.run(10)
+    for name in ("red", "green", "blue", "cyan", "pink"):
+        desk.submit(HOUR, name=name)
+    assert desk.run(3 * HOUR, MINUTE).events == ["sweep_ended"]
+    assert desk.run(DAY, HOUR).events == ["sweep_ended", "finished"]
+
+
+def test_a_few_jobs_started_together_are_each_told_of(desk):
+    for hours in (1, 2, 3):
+        desk.submit(hours * HOUR)
+    assert [message.lease_id for message in desk.run(4 * HOUR, MINUTE).posted] == [1, 2, 3]
+
+
+def test_the_end_of_a_wait_goes_once_to_who_waited_and_contention_pings_nobody(desk):
+    desk.submit(5 * MINUTE, gpus=4)
+    desk.submit(gpus=4, account="bob", kind=Kind.SHELL)
+    desk.run(2 * MINUTE).restart()
+    assert desk.run(10 * MINUTE).events == ["contention_began", "started", "contention_ended"]
+    assert (desk.posted[1].to, desk.posted[1].command) == (("bob",), "gpu attach 2")
+    assert (desk.inbox(), desk.inbox("bob")) == ([], ["started"])
+
+
+@pytest.mark.parametrize(("down", "up"), [(2, 2), (10, 40), (60, 10)])
+def test_a_flapping_node_is_one_message_until_it_is_steady(desk, down, up):
+    desk.submit(account="bob")
+    for _ in range(30):
+        desk.nodes["a"] = DOWN
+        desk.run(down, 2).nodes["a"] = UP
+        desk.run(up, 2)
+    assert [(each.event, each.to) for each in desk.posted] == [("node_down", ("bob", "root"))]
+    assert desk.run(2 * HOUR, MINUTE).events == ["node_down", "node_up"]
+
+
+def test_a_blip_is_no_message_and_an_outage_is_two_across_a_restart(desk):
+    desk.nodes["a"] = DOWN
+    desk.run(10).nodes["a"] = UP
+    assert desk.run(2 * HOUR, MINUTE).events == []
+    desk.nodes["a"] = DOWN
+    desk.run(MINUTE).restart()
+    desk.run(4 * MINUTE).nodes["a"] = UP
+    assert desk.run(40).events == ["node_down", "node_up"]
+    assert desk.posted[1].text == "a is back, after about 5m"
+
+
+def test_a_drained_node_may_go_down(desk):
+    desk.ledger.set_drains("a", {"": "new disks"}, "drained", "", desk.now)
+    desk.nodes["a"] = DOWN
+    assert desk.run(HOUR, MINUTE).events == []
+
+
+def test_gpus_that_fail_together_share_a_message_and_their_holder_is_told(desk):
+    desk.submit(account="bob")
+    desk.nodes["a"] = node("a", "xx.x")
+    desk.run(MINUTE).nodes["a"] = UP
+    assert [(each.event, each.gpus, each.to) for each in desk.run(MINUTE).posted] == [
+        ("gpu_down", (0, 1, 3), ("bob", "root")),
+        ("gpu_up", (0, 1, 3), ("bob", "root")),
+    ]
+    assert "lease 1: a:0 is unhealthy: broken" in [order.args.get("text") for order in desk.ledger.outbox.values()]
+
+
+def test_time_is_nearly_up_only_where_that_costs_something_and_again_after_an_extension(desk):
+    desk.submit(time_s=2 * HOUR)
+    strict = desk.submit(time_s=2 * HOUR, strict=True, account="bob")
+    [warning] = desk.run(110 * MINUTE, MINUTE).posted
+    assert warning.sentence(desk.now) == "bob's lease 2 is near its limit, and is stopped in 10m."
+    desk.commit([steps.extend(desk.ledger.live[strict], HOUR, Policy(), desk.now)])
+    assert desk.inbox("bob") == []
+    assert desk.run(2 * HOUR, MINUTE).events == ["time_low", "time_low", "stopped"]
+
+
+@pytest.mark.parametrize(
+    ("holder", "events"),
+    [
+        ({"kind": Kind.SHELL}, ["idle", "stopped"]),
+        ({"time_s": 70 * MINUTE}, ["time_low", "overtime", "stopped"]),
+        ({"preemptible": True}, ["preempted"]),
+    ],
+)
+def test_an_owner_hears_of_each_step_of_taking_gpus_back(desk, holder, events):
+    desk.submit(gpus=4, **holder)
+    desk.run(HOUR, MINUTE).submit(account="bob")
+    told = [each for each in desk.run(HOUR, 10).posted if each.lease_id == 1]
+    assert [each.event for each in told] == events
+    assert "bob" in told[-1].text
+
+
+def test_processes_that_do_nothing_and_an_unused_booking_are_asked_about(desk):
+    desk.submit(gpus=1, kind=Kind.SHELL, gpu_ids=(0,))
+    desk.nodes["a"] = with_process("ann", busy=0)
+    desk.submit(account="kim", kind=Kind.SHELL, start_at=desk.now + MINUTE, time_s=DAY, prefer="a")
+    desk.submit(gpu_ids=(0,), account="bob")
+    asked = [(each.to, each.command) for each in desk.run(40 * MINUTE, 10).posted if each.event == "idle"]
+    assert asked == [(("ann",), "gpu release 1"), (("kim",), "gpu extend 2 1m")]
+
+
+def test_a_trespasser_who_keeps_coming_back_is_one_message_to_both(desk):
+    desk.submit()
+    for pid in range(10, 30):
+        desk.nodes["a"] = with_process("robert", pid)
+        desk.run(MINUTE, 10)
+    assert [(each.event, each.to) for each in desk.posted] == [("trespass", ("ann", "bob"))]
+    assert desk.inbox() == desk.inbox("bob") == ["trespass"]
+
+
+def test_what_is_out_of_date_when_it_can_be_sent_is_dropped(desk):
+    desk.is_delivering = False
+    desk.submit(1, exit_code=1, account="kim")
+    desk.run(DAY, HOUR).submit(gpus=4, kind=Kind.SHELL)
+    desk.run(HOUR, MINUTE).submit(20 * MINUTE, account="bob")
+    desk.run(HOUR, MINUTE).is_delivering = True
+    assert desk.run(1).events == ["stopped", "contention_ended", "finished"]
+
+
+def test_a_script_is_told_once_and_its_owners_terminal_once_more(desk):
+    desk.submit(1, exit_code=3)
+    desk.run(3)
+    assert [desk.inbox(on_terminal=each) for each in (False, False, True, True)] == [["failed"], [], ["failed"], []]
+
+
+def test_the_outbox_is_bounded_and_emptied_by_age(desk):
+    message = Message(Event.FAILED, desk.now, ("ann",), "text", "gpu")
+    desk.ledger.mail.announce([Letter("x", str(number), message, desk.now) for number in range(MOST_WAITING + 9)], {})
+    assert [int(letter.topic) for letter in desk.ledger.mail.waiting("x")] == list(range(9, MOST_WAITING + 9))
+    assert desk.run(8 * DAY, DAY).db.table("mail").count == 0
