@@ -21,7 +21,9 @@ from gpucoord.model.settings import Hook, Settings
 from gpucoord.model.text import count
 from gpucoord.nodes.payload import host
 
-NO_HOOKS = Finding("problem", "hooks", "there are none to try", "add a [[hooks]] table to the coordinator's config")
+NO_HOOKS = Finding(
+    "problem", "hooks", "there are none to try", "add a [[hooks]] table to the coordinator's config; see docs/hooks.md"
+)
 
 
 def check_secrecy(path: Path, settings: Settings) -> Iterator[Finding]:
@@ -66,8 +68,9 @@ def _finding(view: dict[str, Any], trial: bool) -> Finding:
     if not view["problem"]:
         news = "the trial message was accepted" if trial else "no failure seen; `gpu doctor --hooks` tries it"
         return Finding("ok", view["hook"], news)
+    problem = view["problem"].removeprefix(view["hook"]).removeprefix(view["hook"].partition(" ")[0]).lstrip(".")
     counts = [f"{count(view[key], 'message')} {key}" for key in ("waiting", "lost") if view[key]]
-    return Finding("problem", view["hook"], "; ".join([view["problem"], *counts]), view["fix"])
+    return Finding("problem", view["hook"], "; ".join([problem, *counts]), view["fix"])
 
 
 def _is_open_to_all(file: Path) -> bool:

@@ -6,7 +6,7 @@ import os
 from gpucoord.cli import describe
 from gpucoord.cli.terminal import say
 from gpucoord.client.connection import Connection, connect, reach
-from gpucoord.model.errors import GpuError
+from gpucoord.model.errors import GpuError, Unreachable
 from gpucoord.model.text import count
 
 MOST_SHOWN = 8
@@ -28,7 +28,12 @@ def connect_and_tell(only_on_terminal: bool = False) -> Connection:
 def take_notices(connection: Connection, only_on_terminal: bool) -> list[str]:
     if not connection.knows_notices or (only_on_terminal and not os.isatty(2)):
         return []
-    notices = connection.call("notices", on_terminal=os.isatty(2))
+    try:
+        notices = connection.call("notices", on_terminal=os.isatty(2))
+    except Unreachable:
+        raise
+    except GpuError:  # the command itself may still work, or has its own refusal
+        return []
     lines = [f"{count(len(notices) - MOST_SHOWN, 'older notice')} left out: see `gpu history`"] * (
         len(notices) > MOST_SHOWN
     )

@@ -35,7 +35,9 @@ class Postman:
     def follow(self) -> None:
         hooks = {hook.destination: hook for hook in self._config.settings.hooks}
         for destination, (sender, task) in list(self._running.items()):
-            if hooks.get(destination) != sender.hook:
+            if destination in hooks:
+                sender.adopt(hooks[destination])
+            else:
                 task.cancel()
                 del self._running[destination]
         for destination in hooks.keys() - self._running.keys():

@@ -31,13 +31,18 @@ class Sender:
     def __init__(self, hook: Hook, mail: Mail, newsroom: Newsroom, config: LiveConfig, address: str) -> None:
         self.hook, self._mail, self._newsroom, self._config, self._address = hook, mail, newsroom, config, address
         self._turn = asyncio.Lock()  # trials come between letters
-        self._paced_until = 0.0
+        self._paced_until = time.monotonic() + PACE_S.get(hook.kind, 0)  # the last coordinator may just have posted
         self._tries: Counter[int] = Counter()  # of the letter in hand
         self._backoff_until = time.monotonic() + FIRST_READINGS_S
 
     @property
     def standing(self) -> Standing:
         return self._mail.standings.get(self.hook.destination, Standing())
+
+    def adopt(self, hook: Hook) -> None:
+        """After an edit, which may be what mends it."""
+        if hook != self.hook:
+            self.hook, self._backoff_until = hook, 0
 
     async def run(self) -> None:
         while True:
@@ -85,7 +90,7 @@ class Sender:
                 if is_lost:
                     self._mail.drop([letter])
                 else:
-                    self._mail.mark_sent(letter, time.time())
+                    self._mail.mark_sent([letter], time.time())
                 return
             except GpuError:  # going on would post it again and again, for as long as the disk is full
                 await asyncio.sleep(10 * LOOK_EVERY_S)
@@ -103,7 +108,7 @@ class Sender:
         self._backoff_until = 0
         if result.problem:
             counts = before.failures + 1, before.lost + is_lost
-            after = Standing(result.problem, result.fix, *counts, after.not_before, result.gone)
+            after = Standing(result.problem, result.fix, *counts, after.not_before, result.gone or before.gone)
             if not is_lost:
                 backoff = FIRST_BACKOFF_S * 2 ** min(before.failures, 20)
                 self._backoff_until = time.monotonic() + min(backoff, LONGEST_BACKOFF_S)
@@ -111,5 +116,7 @@ class Sender:
             log.info("%s: %s", self.hook.label, after.problem or "it works again")
         with contextlib.suppress(GpuError):
             self._mail.set_standing(self.hook.destination, after)
-            if (is_lost and after.lost == 1) or after.failures == WORTH_TELLING:
+            if after.problem and (
+                (is_lost and after.lost == 1) or after.failures == WORTH_TELLING or after.gone != before.gone
+            ):
                 self._newsroom.tell_of_failing(self.hook, after, now)

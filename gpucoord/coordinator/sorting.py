@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpucoord.ledger.mail import Mail
 from gpucoord.model.errors import GpuError
 from gpucoord.model.messages import Letter, Message
-from gpucoord.policy.news.relevance import HOOK_LIFETIME_S, NO_REPEAT_S, Situation
+from gpucoord.policy.news.relevance import HOOK_LIFETIME_S, NO_REPEAT_S, RAISING, Situation
 
 
 def inbox(owner: str, on_terminal: bool) -> str:
@@ -16,16 +16,14 @@ def inbox(owner: str, on_terminal: bool) -> str:
 
 def next_for_hook(mail: Mail, destination: str, situation: Situation) -> Letter | None:
     """It stays in the outbox until it has been sent."""
-    now, dropped, found = situation.now, [], None
+    dropped: list[Letter] = []
+    found = None
     for letter in mail.waiting(destination):
-        if now < situation.due_at(letter):
+        if situation.now < situation.due_at(letter) or letter in dropped:
             continue
-        message, topic = letter.message, situation.topic(letter.message)
-        is_repeat = 0 <= now - mail.last_sent(destination, topic) < NO_REPEAT_S.get(message.event, 0)
-        if not is_repeat and now <= message.at + HOOK_LIFETIME_S and situation.is_current(message):
-            found = replace(letter, topic=topic)
+        if situation.now <= letter.message.at + HOOK_LIFETIME_S and (found := _if_news(mail, letter, situation)):
             break
-        dropped.append(letter)
+        dropped += [letter, *_all_clears_of(mail, letter)]
     mail.drop(dropped)
     return found
 
@@ -34,12 +32,36 @@ def empty_inbox(
     mail: Mail, owner: str, on_terminal: bool, about: list[str] | None, situation: Situation
 ) -> list[Message]:
     """Oldest first. With `about`, only those leases'."""
+    shown: list[Message] = []
+    for destination in dict.fromkeys([inbox(owner, on_terminal), inbox(owner, False)]):
+        waiting = (each for each in mail.waiting(destination) if about is None or str(each.message.lease_id) in about)
+        letters = [each for each in waiting if situation.now >= each.message.not_before]
+        news = {found.topic: found for each in letters if (found := _if_news(mail, each, situation))}
+        numbers = {each.number for each in news.values()}
+        with contextlib.suppress(GpuError):  # then they are told again
+            mail.drop([each for each in letters if each.number not in numbers])
+            mail.mark_sent(list(news.values()), situation.now)
+        shown += [each.message for each in news.values() if destination == inbox(owner, on_terminal)]
+    return sorted(shown, key=lambda message: message.at)
 
-    def take(destination: str) -> list[Letter]:
-        letters = (each for each in mail.waiting(destination) if about is None or str(each.message.lease_id) in about)
-        return [each for each in letters if not each.message.sweep or situation.now >= situation.due_at(each)]
 
-    letters = take(inbox(owner, on_terminal))
-    with contextlib.suppress(GpuError):  # then they are told again
-        mail.drop(letters + (take(inbox(owner, False)) if on_terminal else []))
-    return sorted((each.message for each in letters if situation.is_current(each.message)), key=lambda each: each.at)
+def _if_news(mail: Mail, letter: Letter, situation: Situation) -> Letter | None:
+    """As it should be given now."""
+    message, topic = letter.message, situation.topic(letter.message)
+    is_repeat = 0 <= situation.now - mail.last_sent(letter.destination, topic) < NO_REPEAT_S.get(message.event, 0)
+    if is_repeat or not situation.is_current(message):
+        return None
+    return replace(letter, topic=topic, message=situation.with_its_sweep(message))
+
+
+def _all_clears_of(mail: Mail, dropped: Letter) -> list[Letter]:
+    """Whoever never heard of an outage need not hear of its end."""
+    if dropped.message.event not in RAISING:
+        return []
+    heard_at = mail.last_sent(dropped.destination, dropped.topic)
+    return [
+        letter
+        for letter in mail.waiting(dropped.destination)
+        if letter.message.alarms == dropped.message.alarms and letter.message.event not in RAISING
+        if heard_at <= mail.last_sent(letter.destination, letter.topic)
+    ]

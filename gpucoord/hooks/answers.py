@@ -38,7 +38,7 @@ def judge(status: int, headers: Mapping[str, str], body: str, url: str, now: flo
     if 200 <= status < 300:
         return Result(Verdict.SENT, pause_s=pause)
     # Slack names the cause in one word. Any other page may quote the URL.
-    is_code = re.fullmatch(r"[a-z_]{1,40}", body) and body not in url
+    is_code = re.fullmatch(r"[a-z_]{1,40}", body) and body not in url and body != "ok"
     problem = f"HTTP {status}" + f" ({body})" * bool(is_code)
     if status in (408, 425, 429) or status >= 500:
         pause = max(pause, _retry_after(headers.get("retry-after"), now), _retry_after_in(body))

@@ -50,7 +50,7 @@ async def _run_command(hook: Hook, body: str) -> Result:
     if code == 0:
         return Result(Verdict.SENT)
     problem = f"it exited with {code}" if code > 0 else f"it was killed by signal {-code}"
-    return Result(Verdict.FAILED, problem, "run it by hand, with an event on its standard input")
+    return Result(Verdict.FAILED, problem, "have it log its errors, and try it with `gpu doctor --hooks`")
 
 
 async def _post(hook: Hook, message_id: str, body: str, gone: str | None) -> Result:

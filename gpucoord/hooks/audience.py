@@ -4,11 +4,15 @@ from gpucoord.model.messages import WORTH_NO_PING, Event, Message
 from gpucoord.model.settings import Hook, Settings
 from gpucoord.model.text import names_of
 
+SUMMED_UP = {"completed": Event.FINISHED, "failed": Event.FAILED, "lost": Event.FAILED, "expired": Event.STOPPED}
+
 
 def wants(hook: Hook, message: Message) -> bool:
     names = {name for owner in message.to for name in names_of(owner)}
     is_for_them = not hook.users or not names.isdisjoint(hook.users)
-    return message.is_posted and is_for_them and (not hook.events or message.event in hook.events)
+    # A summary stands in for the messages of its jobs.
+    events = {message.event, *(SUMMED_UP.get(state) for state in (message.sweep or {}).get("states", ()))}
+    return message.is_posted and is_for_them and (not hook.events or not events.isdisjoint(hook.events))
 
 
 def handles(hook: Hook, message: Message, settings: Settings) -> list[str]:

@@ -23,10 +23,10 @@ DISCORD_ESCAPES = {char: f"\\{char}" for char in "\\`*_~|<>[]#"} | {"@": f"@{GAP
 
 def slack(message: Message, handles: Sequence[str], now: float) -> dict[str, Any]:
     mentions = [f"<@{each}>" if SLACK_ID.fullmatch(each) else f"@{each}" for each in handles[:MOST_MENTIONS]]
-    footer, sentence = " ".join([*mentions, f"`{message.command}`"]), message.sentence(now)
+    footer, sentence = " ".join([*mentions, f"`{message.command}`"]), printable(message.sentence(now))
     literal = {"type": "plain_text", "text": _fit(sentence, ENTITIES.get, SLACK_LONGEST), "emoji": False}
     return {
-        "text": f"{_fit(sentence.replace('://', f':{GAP}//'), DEFUSED.get, SLACK_LONGEST)}\n{footer}",
+        "text": f"{_fit(_unlinked(sentence), DEFUSED.get, SLACK_LONGEST)}\n{footer}",
         "blocks": [
             {"type": "section", "block_id": message.id, "text": literal},
             {"type": "section", "text": {"type": "mrkdwn", "text": footer, "verbatim": True}},
@@ -39,7 +39,7 @@ def slack(message: Message, handles: Sequence[str], now: float) -> dict[str, Any
 def discord(message: Message, handles: Sequence[str], now: float) -> dict[str, Any]:
     users = list(handles[:MOST_MENTIONS])
     footer = "\n" + " ".join([*(f"<@{each}>" for each in users), f"`{message.command}`"])
-    sentence = message.sentence(now).replace("://", f":{GAP}//")
+    sentence = _unlinked(printable(message.sentence(now)))
     return {
         "content": _fit(sentence, DISCORD_ESCAPES.get, DISCORD_LONGEST - len(footer)) + footer,
         "allowed_mentions": {"parse": [], "users": users},
@@ -66,10 +66,14 @@ def event(message: Message, coordinator: str, now: float) -> dict[str, Any]:
     }
 
 
+def _unlinked(text: str) -> str:
+    return text.replace("://", f":{GAP}//")
+
+
 def _fit(text: str, escape: Callable[[str, str], str], room: int) -> str:
     """Cut between escapes, never within one."""
     kept = []
-    for char in printable(text):
+    for char in text:
         kept.append(escape(char, char))
         room -= len(kept[-1].encode("utf-16-le")) // 2
         if room < 1:

@@ -51,7 +51,7 @@ def check_usable(hook: Hook) -> None:
     url_of(hook)
     signing_key_of(hook)
     if hook.command and not shutil.which(hook.command[0]):
-        raise BadRequest(f"{hook.label}: the program of its `command` is not there or not executable: check its path")
+        raise BadRequest(f"{hook.label}.command: its program is not there, or not executable: check its path")
 
 
 def _reveal(secret: Secret, check: Callable[[str], str]) -> str:

@@ -158,8 +158,8 @@ class Ledger:
         return read_leases(self._db, "ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit)
 
     def batch(self, first_id: int) -> list[Member]:
-        rows = self._db.execute("SELECT id, state, submitted_at FROM leases WHERE batch = ? ORDER BY id", [first_id])
-        return [Member(number, State(state), submitted_at) for number, state, submitted_at in rows]
+        query = "SELECT id, state, submitted_at, attempt > 0 FROM leases WHERE batch = ? ORDER BY id"
+        return [Member(row[0], State(row[1]), row[2], bool(row[3])) for row in self._db.execute(query, [first_id])]
 
     def usage(self, since: float) -> Iterator[Span]:
         return (Span(*row) for row in self._db.execute("SELECT * FROM usage WHERE ended_at >= ?", [since]))

@@ -21,11 +21,12 @@ class Mail:
         self.standings = {row.pop("destination"): Standing(**row) for row in db.table("hooks").rows}
 
     def write(self, letters: Sequence[Letter]) -> None:
-        """Within the caller's transaction."""
+        """Within the caller's transaction. One that replaces another keeps its id, since that may have arrived."""
         for letter in letters:
             self._db.execute(
                 """INSERT INTO mail VALUES (NULL, ?, ?, ?, ?, NULL)
-                ON CONFLICT (destination, topic) WHERE sent_at IS NULL DO UPDATE SET message = excluded.message""",
+                ON CONFLICT (destination, topic) WHERE sent_at IS NULL
+                DO UPDATE SET message = json_set(excluded.message, '$.id', json_extract(message, '$.id'))""",
                 [letter.destination, letter.topic, json.dumps(asdict(letter.message)), letter.queued_at],
             )
         for destination in {letter.destination for letter in letters}:
@@ -60,13 +61,12 @@ class Mail:
         query = "SELECT coalesce(max(sent_at), 0) FROM mail WHERE destination = ? AND topic = ?"
         return float(self._db.execute(query, [destination, topic]).fetchone()[0])
 
-    def mark_sent(self, letter: Letter, now: float) -> None:
-        """Its topic is kept for a while, so that it is not repeated."""
-        with transaction(self._db):
-            self._db.execute(
-                "UPDATE mail SET topic = ?, message = NULL, sent_at = ? WHERE id = ?",
-                [letter.topic, now, letter.number],
-            )
+    def mark_sent(self, letters: Sequence[Letter], now: float) -> None:
+        """Their topics are kept for a while, so that they are not repeated."""
+        if letters:
+            with transaction(self._db):
+                rows = [[letter.topic, now, letter.number] for letter in letters]
+                self._db.conn.executemany("UPDATE mail SET topic = ?, message = NULL, sent_at = ? WHERE id = ?", rows)
 
     def drop(self, letters: Sequence[Letter]) -> None:
         if letters:

@@ -46,6 +46,8 @@ class Message:
     text: str  # it holds users' text, and has no full stop
     command: str  # the one to type next; it holds none of users' text
     deadline: float | None = None  # when what `text` ends with will happen
+    aside: str | None = None  # whole sentences, to follow that
+    not_before: float = 0
     lease_id: int | None = None
     batch: int | None = None
     other: str | None = None  # who trespasses
@@ -62,11 +64,11 @@ class Message:
 
     def sentence(self, now: float) -> str:
         """Its deadline is counted from when it is read, which may be long after `at`."""
-        if self.deadline is None:
-            return f"{self.text}."
-        left = self.deadline - now
-        rounded = format_duration(left if left < 60 else round(left / 60) * 60)
-        return f"{self.text} {f'in {rounded}' if left >= 1 else 'now'}."
+        when = ""
+        if self.deadline is not None:
+            left = self.deadline - now
+            when = f" in {format_duration(left if left < 60 else round(left / 60) * 60)}" if left >= 1 else " now"
+        return f"{self.text}{when}." + f" {self.aside}" * bool(self.aside)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -92,6 +94,7 @@ class Member(NamedTuple):
     id: int
     state: State
     submitted_at: float
+    has_started: bool
 
 
 class Raised(NamedTuple):

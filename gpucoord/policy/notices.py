@@ -53,8 +53,8 @@ def _time_low(lease: Lease, is_wanted: bool, grace: float, now: float) -> str | 
     length, is_final = lease.time_up_at - (lease.started_at or 0), lease.time_up_at == lease.stop_at
     if not (is_final or is_wanted) or not 0 < lease.time_up_at - now <= min(grace, length * LAST_PART):
         return None
-    then = "and then it is stopped" if is_final else "and somebody is waiting"
-    more = f". To add an hour: gpu extend {lease.id} 1h" * (lease.time_up_at == lease.expires_at)
+    then = "and then it is stopped" if is_final else "and somebody is waiting: save your work"
+    more = f". To add an hour: gpu extend {lease.id} 1h" * (lease.time_up_at == lease.expires_at and not is_wanted)
     return f"its time of {format_duration(length)} is nearly up, {then}{more}"
 
 

@@ -60,7 +60,7 @@ class Desk:
             letter := next_for_hook(mail, self.config.settings.hooks[0].destination, situation)
         ):
             self.posted.append(letter.message)
-            mail.mark_sent(letter, self.now)
+            mail.mark_sent([letter], self.now)
 
     @property
     def events(self):

@@ -2,11 +2,13 @@
 
 import asyncio
 import base64
+import html
 import itertools
 import json
 import re
 import sys
 import time
+from dataclasses import replace
 from email.utils import formatdate
 from pathlib import Path
 
@@ -60,7 +62,7 @@ def deliver(tmp_path, monkeypatch):
         (tmp_path / "config.toml").write_text(config)
         desk = Desk(db, LiveConfig(tmp_path / "config.toml"))
         mail, hooks = desk.ledger.mail, desk.config.settings.hooks
-        made = [Message(**vars(message(text)) | {"lease_id": next(numbers)}) for text in texts]
+        made = [replace(message(text), lease_id=next(numbers)) for text in texts]
         mail.announce(
             [Letter(hook.destination, each.id, each, time.time() - 60) for each in made for hook in hooks], {}
         )
@@ -145,6 +147,11 @@ def test_filters_and_mentions_know_people_on_shared_accounts():
     [hook], kims = settings.hooks, ("lab/kim",)
     tried = [message(to=kims), message(to=("lab/joe",)), message(to=kims, event=Event.FINISHED)]
     assert [wants(hook, each) for each in tried] == [True, False, False]
+    summaries = [
+        replace(message(to=kims, event=Event.SWEEP_ENDED), sweep={"states": {state: 9}})
+        for state in ("failed", "completed")
+    ]
+    assert [wants(hook, each) for each in summaries] == [True, False]
     assert handles(hook, message(to=("lab/kim", "lab/joe", "ann")), settings) == ["kim", "U0LAB"]
     assert handles(hook, message(to=kims, event=Event.NODE_UP), settings) == []
     assert settings.unused == ("users.ann.slack",)
@@ -152,10 +159,21 @@ def test_filters_and_mentions_know_people_on_shared_accounts():
 
 @given(st.lists(st.sampled_from(HOSTILE) | st.text(max_size=4), max_size=6), st.sampled_from([1, 1, 900]))
 def test_any_text_fits_and_pings_nobody_but_its_owner(parts, times):
-    hostile = Message(**vars(message("".join(parts) * times)) | {"id": "1"})
+    hostile = replace(message("".join(parts) * times), id="1")
     slack, discord = payloads.slack(hostile, ["U0ANN"], 0), payloads.discord(hostile, ["42"], 0)
     assert (slack_refusal(slack), slack_acts_on(slack)) == (None, {"<@U0ANN>", "`gpu logs 1`"})
     assert (discord_refusal(discord), discord_acts_on(discord)) == (None, {"<@42>", "`gpu logs 1`"})
+
+
+def test_text_is_still_readable_once_it_is_defused():
+    text = "see https://x.y/a_b?c=1&d=[2] @ann <b>"
+    slack, discord = payloads.slack(message(text), [], 0), payloads.discord(message(text), [], 0)
+    shown = [
+        html.unescape(slack["text"]),
+        html.unescape(slack["blocks"][0]["text"]["text"]),
+        discord["content"].replace("\\", ""),
+    ]
+    assert [each.replace(payloads.GAP, "").startswith(text) for each in shown] == [True] * 3
 
 
 def test_the_manual_has_every_event_and_field():

@@ -7,6 +7,7 @@ import pytest
 from gpucoord.coordinator.live_config import LiveConfig
 from gpucoord.ledger.file import open_database
 from gpucoord.ledger.mail import MOST_WAITING
+from gpucoord.model.lease import State
 from gpucoord.model.messages import Event, Letter, Message
 from gpucoord.model.reading import GpuReading, Process
 from gpucoord.model.request import Kind
@@ -45,7 +46,7 @@ def test_a_calm_day_posts_only_the_ends_of_long_jobs(desk):
         desk.run(HOUR, MINUTE).commit([steps.release(desk.ledger.live[released], "kim", desk.now)])
         desk.run(3 * HOUR, MINUTE)
     assert desk.events == ["finished"] * 6
-    text = 'ann\'s lease 4 (train.py, "ablation") finished after 2h, with exit code 0. Its log is on a.'
+    text = 'ann\'s lease 4 (train.py, "ablation") finished after 2h. Its log is on a.'
     assert (desk.posted[0].sentence(0), desk.posted[0].command) == (text, "gpu logs 4")
     assert (desk.inbox(), desk.inbox("bob"), desk.inbox("kim")) == (["finished"] * 6, ["stopped"] * 6, [])
 
@@ -89,6 +90,49 @@ def test_a_long_run_is_no_part_of_the_sweep_that_is_started_after_it(desk):
     assert desk.run(DAY, HOUR).events == ["sweep_ended", "finished"]
 
 
+def test_releasing_a_sweeps_straggler_still_gives_its_summary_and_calling_it_off_does_not(desk):
+    for ids in (range(6, 7), range(7, 13)):
+        for number in range(6):
+            desk.submit(DAY if number == 5 or len(ids) > 1 else HOUR, exit_code=number % 2)
+        desk.run(2 * HOUR + 5 * MINUTE, MINUTE)
+        desk.commit([steps.end(desk.ledger.live[each], State.RELEASED, desk.now, "by ann") for each in ids])
+        assert desk.run(HOUR, MINUTE).events == ["failed", "sweep_ended"]
+
+
+def test_a_crashing_sweep_with_pauses_stops_pinging_once_it_is_seen_to_be_one(desk):
+    told = []
+    for number in range(40):
+        desk.submit(2, exit_code=1, name=f"lr-{number}")
+        told += desk.run(10).inbox()
+    assert desk.run(20 * MINUTE, 5).events == ["failed"] * 4 + ["sweep_ended"]
+    assert told + desk.inbox() == desk.events
+
+
+def test_a_loop_at_a_terminal_is_not_told_of_each_failure(desk):
+    desk.submit()
+    told = []
+    for _ in range(30):
+        desk.submit(0, exit_code=1)
+        told += desk.run(2).inbox()
+    assert told == ["failed"] * 4
+
+
+def test_giving_up_again_and_again_is_no_sweep(desk):
+    desk.submit(5 * MINUTE, gpus=4, account="bob")
+    for _ in range(20):
+        desk.submit(wait_s=1, attended=True)
+        desk.run(2)
+    assert "sweep_ended" not in desk.run(20 * MINUTE, 5).events
+
+
+def test_a_warning_to_a_sweep_names_every_lease_that_it_is_for(desk):
+    for _ in range(6):
+        desk.submit(time_s=MINUTE, nodes=("a",))
+    desk.run(20 * MINUTE, MINUTE).submit(gpus=3, account="bob")
+    sentences = " ".join(each.sentence(0) for each in desk.run(HOUR, 10).posted if each.event == "overtime")
+    assert "one of a sweep of 6 jobs, and this goes for leases" in sentences
+
+
 def test_a_few_jobs_started_together_are_each_told_of(desk):
     for hours in (1, 2, 3):
         desk.submit(hours * HOUR)
@@ -116,14 +160,30 @@ def test_a_flapping_node_is_one_message_until_it_is_steady(desk, down, up):
 
 
 def test_a_blip_is_no_message_and_an_outage_is_two_across_a_restart(desk):
-    desk.nodes["a"] = DOWN
-    desk.run(10).nodes["a"] = UP
+    for _ in range(4):
+        desk.nodes["a"] = DOWN
+        desk.run(10).nodes["a"] = UP
+        desk.run(50 * MINUTE, MINUTE)
     assert desk.run(2 * HOUR, MINUTE).events == []
     desk.nodes["a"] = DOWN
     desk.run(MINUTE).restart()
     desk.run(4 * MINUTE).nodes["a"] = UP
     assert desk.run(40).events == ["node_down", "node_up"]
     assert desk.posted[1].text == "a is back, after about 5m"
+
+
+def test_a_flapping_node_that_stays_down_is_told_to_whoever_is_on_it_by_then(desk):
+    for _ in range(4):
+        desk.nodes["a"] = DOWN
+        desk.run(10).nodes["a"] = UP
+        desk.run(10)
+    desk.run(20 * MINUTE, MINUTE).submit(account="bob")
+    desk.nodes["a"] = DOWN
+    desk.run(HOUR, MINUTE).restart()
+    assert [(each.text[:14], each.to) for each in desk.run(HOUR, MINUTE).posted] == [
+        ("a keeps droppi", ("root",)),
+        ("a is down agai", ("bob", "root")),
+    ]
 
 
 def test_a_drained_node_may_go_down(desk):
@@ -193,13 +253,21 @@ def test_what_is_out_of_date_when_it_can_be_sent_is_dropped(desk):
     desk.run(DAY, HOUR).submit(gpus=4, kind=Kind.SHELL)
     desk.run(HOUR, MINUTE).submit(20 * MINUTE, account="bob")
     desk.run(HOUR, MINUTE).is_delivering = True
-    assert desk.run(1).events == ["stopped", "contention_ended", "finished"]
+    assert desk.run(1).events == ["stopped", "finished"]
 
 
 def test_a_script_is_told_once_and_its_owners_terminal_once_more(desk):
     desk.submit(1, exit_code=3)
     desk.run(3)
     assert [desk.inbox(on_terminal=each) for each in (False, False, True, True)] == [["failed"], [], ["failed"], []]
+
+
+def test_a_letter_that_replaces_another_keeps_its_id(desk):
+    for text in ("first", "second \udcff"):
+        desk.ledger.mail.announce([Letter("x", "topic", Message(Event.IDLE, 0, (), text, "gpu", id=text[:5]), 0)], {})
+    assert [(each.message.id, each.message.text) for each in desk.ledger.mail.waiting("x")] == [
+        ("first", "second \udcff")
+    ]
 
 
 def test_the_outbox_is_bounded_and_emptied_by_age(desk):

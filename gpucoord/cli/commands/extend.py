@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     lease = answer["lease"]
     if answer.get("refusal"):
         print(f"lease {chosen} is kept, and still ends {describe.local_time(lease['expires_at'])}")
-        say(answer["refusal"])
+        say("its end cannot be moved: " + answer["refusal"].partition(": ")[2].partition(". ")[0])
         return
     if lease["expires_at"]:
         print(f"lease {chosen} now ends {describe.local_time(lease['expires_at'])} ({describe.time_left(lease)})")

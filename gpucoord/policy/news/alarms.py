@@ -9,10 +9,10 @@ from gpucoord.model.lease import Lease
 from gpucoord.model.messages import Event, Message, Raised
 from gpucoord.model.snapshot import GpuState, NodeState, Snapshot
 from gpucoord.model.text import commas, count, excerpt
-from gpucoord.model.units import HOUR, format_duration
+from gpucoord.model.units import HOUR, MINUTE, format_duration
 
 CONTENTION = "contention"
-FLAPPING = 3  # falls, however brief
+FLAPPING, FLAPPING_S = 3, 10.0 * MINUTE  # so many falls, however brief, each within this of the last
 CALM_GROWTH, LONGEST_CALM_S = 8, 1.0 * HOUR
 LONGEST_CAUSE = 300
 
@@ -40,12 +40,15 @@ class Course:
     is_bad: bool = False
     since: float = 0
     falls: int = 0
+    quick_falls: int = 0
 
     def after(self, is_bad: bool, now: float) -> Self:
         if is_bad == self.is_bad:
             return self
-        earlier = 0 if is_bad and now - self.since >= LONGEST_CALM_S else self.falls
-        return replace(self, is_bad=is_bad, since=now, falls=earlier + is_bad)
+        if not is_bad:
+            return replace(self, is_bad=False, since=now)
+        falls = self.falls * (now - self.since < LONGEST_CALM_S) + 1
+        return type(self)(True, now, falls, self.quick_falls * (now - self.since < FLAPPING_S) + 1)
 
     def calm_s(self, settle: float) -> float:
         """The more often it has fallen, the longer it must stay well to be believed."""
@@ -80,6 +83,18 @@ def look_at_queue(blocked: list[Lease], sweeps: Container[int | None]) -> Sight:
     return Sight(None, None, f"{count(len(blocked), 'request')} waiting, from {commas(people)}", people)
 
 
+def _is_due(sight: Sight, course: Course, raised: Raised | None, settle: float, now: float) -> bool:
+    steady_s, is_machine = now - course.since, sight.node is not None
+    if not course.is_bad:
+        calm_s = course.calm_s(settle) if is_machine else min(course.calm_s(settle), max(settle, FLAPPING_S))
+        return raised is not None and steady_s >= calm_s
+    if sight.is_expected:
+        return False
+    if raised:  # it was only flapping when that was said, and now it stays down
+        return is_machine and course.since > raised.since and steady_s >= max(settle, FLAPPING_S)
+    return steady_s >= settle or (is_machine and course.quick_falls >= FLAPPING)
+
+
 class Alarms:
     def __init__(self) -> None:
         self._courses: dict[str, Course] = {}
@@ -91,14 +106,11 @@ class Alarms:
             subject, is_bad = sight.subject, sight.trouble is not None
             if not (is_bad or subject in self._courses or subject in raised):
                 continue
-            before = self._courses.get(subject) or (Course(True, now, 1) if subject in raised else Course())
+            before = self._courses.get(subject) or (
+                Course(True, raised[subject].since, 1) if subject in raised else Course()
+            )
             course = self._courses[subject] = before.after(is_bad, now)
-            if subject in raised:
-                is_due = not is_bad and now - course.since >= course.calm_s(settle)
-            else:
-                is_flapping = course.falls >= FLAPPING and subject != CONTENTION
-                is_due = is_bad and not sight.is_expected and (now - course.since >= settle or is_flapping)
-            turned += [sight] * is_due
+            turned += [sight] * _is_due(sight, course, raised.get(subject), settle, now)
         # GPUs that fail together, as a board's do, share a message.
         together = groupby(turned, lambda sight: (sight.node, sight.gpu is None, sight.trouble))
         return [self._message(list(group), raised, now) for _, group in together]
@@ -111,18 +123,22 @@ class Alarms:
             people = [person for sight in sights for person in raised[sight.subject].people]
             length = format_duration(course.since - raised[first.subject].since)
             if first.node is None:
-                event, text = Event.CONTENTION_ENDED, f"Contention for GPUs is over, after about {length}"
+                event, text = Event.CONTENTION_ENDED, f"The queue has cleared, after about {length}"
             else:
                 event, text = Event.GPU_UP if gpus else Event.NODE_UP, f"{name} is back, after about {length}"
         else:
             people = [person for sight in sights for person in sight.people]
             cause, again = excerpt(first.trouble, LONGEST_CAUSE), " again" * (course.falls > 1)
             if first.node is None:
-                event, text = Event.CONTENTION_BEGAN, f"GPUs are short: {cause}"
+                event, text = Event.CONTENTION_BEGAN, f"There is a queue: {cause}"
             elif gpus:
                 event, text = Event.GPU_DOWN, f"{name} is unhealthy{again}, and takes no new work: {cause}"
             else:
-                event, text = Event.NODE_DOWN, f"{name} is down{again}, and its leases are kept: {cause}"
+                is_flapping = course.quick_falls >= FLAPPING and first.subject not in raised
+                event, text = (
+                    Event.NODE_DOWN,
+                    f"{name} {'keeps dropping out' if is_flapping else f'is down{again}'}: {cause}",
+                )
         return Message(
             event,
             course.since if first.trouble else now,

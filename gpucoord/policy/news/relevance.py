@@ -1,14 +1,14 @@
 """Whether a message is still worth giving, now that it can be."""
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.messages import Event, Letter, Message
 from gpucoord.model.snapshot import NodeState, Snapshot
 from gpucoord.model.units import DAY, HOUR, MINUTE
 from gpucoord.policy.incidents import find_incidents
-from gpucoord.policy.news.sweeps import AFTER_S, SWEEP_SIZE
+from gpucoord.policy.news.sweeps import AFTER_S, SWEEP_SIZE, some_leases
 
 HOOK_LIFETIME_S, INBOX_LIFETIME_S = 1.0 * DAY, 7.0 * DAY
 # For how long after a message a hook gets no other on its topic.
@@ -38,7 +38,8 @@ class Situation:
         if message.alarms:
             return f"{message.event} {' '.join(message.alarms)}"
         if self.is_of_sweep(message):
-            return f"{message.event} sweep {message.batch} {message.other}"
+            is_new_warning = message.event is Event.OVERTIME and message.deadline  # each gives time to save
+            return f"{message.event} sweep {message.batch} {is_new_warning or message.other}"
         # After an extension, running out of time is news again.
         lease = self.live.get(message.lease_id or 0)
         term = lease and message.deadline and (lease.expires_at, lease.kept_until)
@@ -47,7 +48,7 @@ class Situation:
     def due_at(self, letter: Letter) -> float:
         """A hook's letters wait to see whether more jobs follow. Trouble in a sweep waits a while for its summary."""
         if letter.message.sweep:
-            return letter.message.at + AFTER_S
+            return letter.message.not_before
         is_in_summary = letter.message.event in ENDS and self.is_of_sweep(letter.message)
         return letter.queued_at + AFTER_S + self.long_job * is_in_summary
 
@@ -55,6 +56,18 @@ class Situation:
         """Of a sweep's starts and successes, only its first start is news."""
         is_later_start = message.event is Event.STARTED and message.lease_id != message.batch
         return (is_later_start or message.event is Event.FINISHED) and self.is_of_sweep(message)
+
+    def with_its_sweep(self, message: Message) -> Message:
+        """One message speaks for all of a sweep's jobs, and says so."""
+        if message.sweep or not self.is_of_sweep(message):
+            return message
+        aside = f"It is one of a sweep of {self.batch_sizes[message.batch]} jobs"
+        others = [each for each in self.live.values() if each.batch == message.batch and each.id != message.lease_id]
+        if message.event is Event.OVERTIME and (warned := [each.id for each in others if each.reclaim_at]):
+            aside += f", and this goes for {some_leases(warned)} too."
+        else:
+            aside += ". Others may fare alike, with no message until the summary."
+        return replace(message, aside=" ".join(filter(None, [message.aside, aside])))
 
     def is_current(self, message: Message) -> bool:
         if message.alarms:

@@ -24,16 +24,15 @@ def of_start(lease: Lease, is_watched: bool, now: float) -> Message | None:
     is_restart = lease.request.preemptible and lease.attempt > 1
     if is_restart or (is_watched and waited < STILL_AT_THE_KEYBOARD_S):
         return None
-    place = f"{lease.node}:{','.join(str(slot.index) for slot in lease.gpus)}"
     news = "has begun, as booked," if lease.request.start_at else f"waited {format_duration(waited)}, and has started"
     commands = {Kind.JOB: f"gpu logs -f {lease.id}", Kind.SHELL: f"gpu attach {lease.id}"}
     command = commands.get(lease.request.kind, f"gpu show {lease.id}")
-    return replace(_about(lease, now, Event.STARTED, f" {news} on {place}", command), is_kept=not is_watched)
+    return replace(_about(lease, now, Event.STARTED, f" {news} on {_place(lease)}", command), is_kept=not is_watched)
 
 
 def of_end(before: Lease, lease: Lease, is_watched: bool, long_job: float, now: float) -> Message | None:
     is_job = lease.request.kind is Kind.JOB
-    is_own_doing = lease.is_released_by_owner or (is_watched and lease.signal == signal.SIGINT)
+    is_own_doing = lease.is_released_by_owner or (is_watched and lease.exit_code == 128 + signal.SIGINT)
     its_command_knows = before.state is State.QUEUED and (lease.request.attended or lease.request.wait_s == 0)
     if is_own_doing or its_command_knows:
         return None
@@ -45,14 +44,16 @@ def of_end(before: Lease, lease: Lease, is_watched: bool, long_job: float, now: 
         State.COMPLETED: (Event.FINISHED, "finished"),
         State.FAILED: (Event.FAILED, "failed"),
         State.LOST: (Event.FAILED, "was lost"),
-    }.get(lease.state, (Event.STOPPED, "was released" if lease.state is State.RELEASED else "ended"))
+        State.RELEASED: (Event.STOPPED, "was released"),
+    }.get(lease.state, (Event.STOPPED, "ended"))
     text = f" {verb} after {format_duration(seconds)}" if lease.started_at else f" {verb} without starting"
-    if lease.exit_code is not None:
+    if lease.exit_code and event is Event.FAILED:
         text += f", killed by signal {lease.signal}" if lease.signal else f", with exit code {lease.exit_code}"
-    text += f" ({lease.reason})" if lease.reason else ""
-    has_log = is_job and lease.node is not None
-    text += f". Its log is on {lease.node}" * has_log
-    message = _about(lease, now, event, text, f"gpu {'logs' if has_log else 'show'} {lease.id}")
+    text += f": {lease.reason}" if lease.reason else ""
+    if is_job and lease.node:
+        message = _about(lease, now, event, f"{text}. Its log is on {lease.node}", f"gpu logs {lease.id}")
+    else:
+        message = _about(lease, now, event, text, "gpu status" if is_job else "gpu reserve")
     # A reservation that runs its course is an ordinary day.
     has_lapsed = not is_job and lease.state is State.EXPIRED and before.holding and before.reclaim is not Reclaim.IDLE
     return replace(message, is_posted=not has_lapsed, is_kept=not (is_watched and is_job))
@@ -61,10 +62,11 @@ def of_end(before: Lease, lease: Lease, is_watched: bool, long_job: float, now: 
 def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> Message | None:
     lease, other = change.lease, change.other
     about, extend = partial(_about, lease, now), f"gpu extend {lease.id} 1h"
+    enter = f"gpu {'attach' if lease.request.kind.has_session else 'release'} {lease.id}"
     match change.event:
         case "idle_warning":
             text = f" has empty GPUs, and {other} needs them. Unless they are used or it is extended, it ends"
-            return about(Event.IDLE, text, extend, lease.reclaim_at)
+            return replace(about(Event.IDLE, text, extend, lease.reclaim_at), aside="If you are done, release it.")
         case notices.NO_SHOW:
             text = " is a booking that has not been used. Unless it is, or it is extended, it ends"
             return about(Event.IDLE, text, f"gpu extend {lease.id} 1m", now + policy.grace)
@@ -73,15 +75,13 @@ def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> M
             return about(Event.IDLE, text, f"gpu release {lease.id}")
         case "overtime_warning":
             text = f" is past its time, and {other} needs its GPUs. Save your work: it is stopped"
-            return about(Event.OVERTIME, text, f"gpu attach {lease.id}", lease.reclaim_at)
+            return about(Event.OVERTIME, text, enter, lease.reclaim_at)
         case notices.TIME_LOW if now - (lease.started_at or 0) >= long_job * (1 - notices.LAST_PART):
-            why = (
-                "is near its limit, and is stopped"
-                if lease.time_up_at == lease.stop_at
-                else "has others waiting, and its time is up"
-            )
-            command = extend if lease.time_up_at == lease.expires_at else f"gpu show {lease.id}"  # max_time is final
-            return about(Event.TIME_LOW, f" {why}", command, lease.time_up_at)
+            if lease.time_up_at != lease.stop_at:  # with somebody next in line, it cannot be extended
+                text = " has somebody waiting for its GPUs. Save your work: its time is up"
+                return about(Event.TIME_LOW, text, enter, lease.time_up_at)
+            command = extend if lease.time_up_at == lease.expires_at else enter  # max_time is final
+            return about(Event.TIME_LOW, " is near its limit, and is stopped", command, lease.time_up_at)
         case "preempted":
             text = f" was preempted for {other}. It starts again when there is room"
             return about(Event.PREEMPTED, text, f"gpu show {lease.id}")
@@ -89,13 +89,20 @@ def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> M
             message = about(Event.TRESPASS, f": {change.detail}", f"gpu show {lease.id}")
             return replace(message, to=tuple(dict.fromkeys((lease.owner, other or lease.owner))), other=other)
         case Trouble.WRONG_GPU:
-            return about(Event.WRONG_GPU, f": {change.detail}", f"gpu show {lease.id}")
+            aside = f"It has {_place(lease)}: leave CUDA_VISIBLE_DEVICES as the lease set it."
+            return replace(about(Event.WRONG_GPU, f": {change.detail}", f"gpu show {lease.id}"), aside=aside)
     return None
+
+
+def _place(lease: Lease) -> str:
+    return f"{lease.node}:{','.join(str(slot.index) for slot in lease.gpus)}"
 
 
 def _about(lease: Lease, now: float, event: Event, rest: str, command: str, deadline: float | None = None) -> Message:
     name, note = lease.request.name, lease.request.note
     labels = commas(filter(None, (name and excerpt(name), note and f'"{excerpt(note, LONGEST_NOTE)}"')))
     subject = f"{lease.owner}'s lease {lease.id}" + f" ({labels})" * bool(labels)
-    message = Message(event, now, (lease.owner,), subject + rest, command, deadline, lease.id, lease.batch)
+    message = Message(
+        event, now, (lease.owner,), subject + rest, command, deadline, lease_id=lease.id, batch=lease.batch
+    )
     return replace(message, node=lease.node, gpus=tuple(slot.index for slot in lease.gpus))

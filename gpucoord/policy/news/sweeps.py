@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.messages import Event, Member, Message
@@ -15,7 +15,7 @@ SWEEP_SIZE = 5
 LARGE_SWEEP = 50  # worth a summary, however quickly it went
 BESIDE_S = 1.0 * MINUTE  # between submissions of jobs with like names
 AFTER_S = 5.0  # a script submits the next job within this; people take longer
-FAILURES_NAMED = 5
+MOST_NAMED = 5
 
 
 def batch_for(lease: Lease, live: Iterable[Lease], last_ended: Lease | None) -> int | None:
@@ -23,16 +23,23 @@ def batch_for(lease: Lease, live: Iterable[Lease], last_ended: Lease | None) -> 
     if lease.request.kind is not Kind.JOB:
         return None
     now, stem = lease.submitted_at, _stem(lease)
-    earlier = [last_ended, *live] if last_ended and last_ended.state is not State.RELEASED else live
-    recent = [
-        each
-        for each in earlier
-        if each.batch and (now - each.ended_at < AFTER_S if each.ended_at else now - each.submitted_at <= BESIDE_S)
-    ]
+    has_run = last_ended and last_ended.started_at and last_ended.state is not State.RELEASED
+    recent = [each for each in ([last_ended, *live] if last_ended and has_run else live) if _is_recent(each, now)]
     own = [each for each in reversed(recent) if (each.owner, each.request.gpus) == (lease.owner, lease.request.gpus)]
     alike = (each for each in own if _stem(each) == stem)
     scripted = (each for each in own if now - each.submitted_at < AFTER_S)
     return next((each.batch for each in chain(alike, scripted)), lease.id)
+
+
+def _is_recent(lease: Lease, now: float) -> bool:
+    """Somebody who tries a job again and again in the foreground is no script."""
+    is_beside = now - lease.submitted_at <= BESIDE_S and not (lease.ended and lease.request.attended)
+    return bool(lease.batch) and (is_beside or (lease.ended_at is not None and now - lease.ended_at < AFTER_S))
+
+
+def some_leases(ids: Sequence[int]) -> str:
+    more = f" and {len(ids) - MOST_NAMED} more" * (len(ids) > MOST_NAMED)
+    return f"lease{'s' * (len(ids) > 1)} {commas(ids[:MOST_NAMED])}{more}"
 
 
 def _stem(lease: Lease) -> str:
@@ -43,23 +50,26 @@ def _stem(lease: Lease) -> str:
 def summary(last: Lease, members: Sequence[Member], is_watched: bool, long_job: float, now: float) -> Message:
     """`last` has just ended, and so has every other member."""
     states = Counter(member.state for member in members)
-    failed = [member.id for member in members if member.state not in (State.COMPLETED, State.RELEASED)]
-    seconds = now - min(member.submitted_at for member in members)
+    failures = [member for member in members if member.state not in (State.COMPLETED, State.RELEASED)]
+    failed, logs = [member.id for member in failures], [member.id for member in failures if member.has_started]
+    seconds = now - members[0].submitted_at
     outcome = commas(f"{states[state]} {state}" for state in State if states[state])
     text = (
-        f"{last.owner}'s sweep of {len(members)} jobs, such as {excerpt(last.request.name or str(last.id))}, "
-        f"ended after {format_duration(seconds)}: {outcome}"
+        f"{last.owner}'s sweep of {len(members)} jobs ({excerpt(last.request.name or 'unnamed')}) "
+        f"ended after {format_duration(seconds)}: {outcome}" + f" ({some_leases(failed)})" * bool(failed)
     )
-    if failed:
-        text += f" (lease {commas(failed[:FAILURES_NAMED])}{' and more' * (len(failed) > FAILURES_NAMED)})"
     is_notable = seconds >= long_job or len(members) >= LARGE_SWEEP or (bool(failed) and not is_watched)
-    is_news = is_notable and not last.is_released_by_owner
+    is_called_off = last.is_released_by_owner and states[State.RELEASED] > len(members) / 2
+    is_news = is_notable and not is_called_off
+    # A script that pauses between its jobs may not be done.
+    pause = max(later.submitted_at - earlier.submitted_at for earlier, later in pairwise(members[-SWEEP_SIZE:]))
     return Message(
         Event.SWEEP_ENDED,
         now,
         (last.owner,),
         text,
-        f"gpu logs {failed[0]}" if failed else "gpu history",
+        f"gpu logs {logs[0]}" if logs else "gpu history",
+        not_before=max(now + AFTER_S, members[-1].submitted_at + min(2 * pause, BESIDE_S + AFTER_S)),
         batch=last.batch,
         sweep={
             "jobs": len(members),
