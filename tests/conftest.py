@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.ledger.file import open_database
 from tests.support.chat import Chat
 from tests.support.cluster import Cluster
+from tests.support.desk import Desk
 from tests.support.installation import shared_installation
 from tests.support.nvml import build_nvml
 from tests.support.site import Site
@@ -65,3 +68,11 @@ def captures():
 def chat():
     with Chat() as server:
         yield server
+
+
+@pytest.fixture
+def desk(tmp_path):
+    (tmp_path / "config.toml").write_text('[[hooks]]\nkind = "command"\ncommand = "true"')
+    with open_database(tmp_path / "ledger.db", "here") as db:
+        db.execute("PRAGMA synchronous = OFF")
+        yield Desk(db, LiveConfig(tmp_path / "config.toml"))

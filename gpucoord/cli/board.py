@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 
-from gpucoord.cli import describe, queue_board
+from gpucoord.cli import queue_board
 from gpucoord.cli.terminal import Cell, clip, paint, table, wrap
+from gpucoord.client import describe
 from gpucoord.model.text import commas, count
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpucoord.cli.describe import Json
+    from gpucoord.client.describe import Json
 
 STYLES = {
     "free": "green",
@@ -67,7 +68,7 @@ def _warnings(node: str, index: int, leases: list[Json]) -> list[str]:
 
 
 def _heading(node: Json) -> list[str]:
-    models = commas(f"{number} × {model}" for model, number in Counter(map(_model, node["gpus"])).items())
+    models = commas(f"{number} × {model}" for model, number in Counter(map(describe.model, node["gpus"])).items())
     state = (
         "" if node["state"] == "up" else "  " + paint(node["state"], "yellow" if node["state"] == "drained" else "red")
     )
@@ -76,7 +77,7 @@ def _heading(node: Json) -> list[str]:
 
 
 def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
-    is_mixed = len(set(map(_model, node["gpus"]))) > 1
+    is_mixed = len(set(map(describe.model, node["gpus"]))) > 1
     rows: list[list[Cell]] = []
     for gpu in node["gpus"]:
         used, total, heat = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu["temperature_c"]
@@ -88,11 +89,11 @@ def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
             [
                 str(gpu["index"]),
                 (gpu["state"], STYLES.get(gpu["state"], "")),
-                (_figure(gpu["utilization_pct"], "%"), quiet),
+                (describe.figure(gpu["utilization_pct"], "%"), quiet),
                 ("-" if used is None or total is None else f"{used / 1024:.1f}/{total / 1024:.0f}G", quiet),
-                (_figure(heat, "°C"), "red" if (heat or 0) >= HOT_C else "dim"),
-                (_figure(gpu["power_w"], "W"), "dim"),
-                "  ".join([f"[{_model(gpu)}]"] * is_mixed + about),
+                (describe.figure(heat, "°C"), "red" if (heat or 0) >= HOT_C else "dim"),
+                (describe.figure(gpu["power_w"], "W"), "dim"),
+                "  ".join([f"[{describe.model(gpu)}]"] * is_mixed + about),
             ]
         )
     return rows
@@ -104,11 +105,3 @@ def _holder(lease: Json) -> str:
     held += ", preemptible" * lease.get("preemptible", False)
     state = None if lease["state"] == "running" else lease["state"]
     return f"#{lease['id']} {describe.owner(lease)} {name} ({state or held})"
-
-
-def _model(gpu: Json) -> str:
-    return str(gpu["name"] or "unknown model").removeprefix("NVIDIA ").removeprefix("GeForce ")
-
-
-def _figure(value: float | None, unit: str) -> str:
-    return "-" if value is None else f"{value:.0f}{unit}"

@@ -6,12 +6,12 @@ import select
 import signal
 from typing import Any
 
-from gpucoord.cli import describe
 from gpucoord.cli.interrupts import Interrupted, on_interrupt, raise_on_interrupt, withdrawn_if_interrupted
 from gpucoord.cli.keyboard import Keyboard
 from gpucoord.cli.requesting import exit_code_of
 from gpucoord.cli.terminal import say
 from gpucoord.cli.warnings import relay_warnings
+from gpucoord.client import describe
 from gpucoord.client.login import NodeLost
 from gpucoord.client.output import copy_output
 from gpucoord.client.tracker import Tracker

@@ -3,8 +3,8 @@
 import contextlib
 import os
 
-from gpucoord.cli import describe
 from gpucoord.cli.terminal import say
+from gpucoord.client import describe
 from gpucoord.client.connection import Connection, connect, reach
 from gpucoord.model.errors import GpuError, Unreachable
 from gpucoord.model.text import count

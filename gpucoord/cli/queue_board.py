@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from gpucoord.cli import describe
 from gpucoord.cli.terminal import Cell, clip, paint, table, wrap
+from gpucoord.client import describe
 from gpucoord.client.prospects import expected_start, moment
 from gpucoord.model.text import commas, count
 from gpucoord.model.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpucoord.cli.describe import Json
+    from gpucoord.client.describe import Json
 
 MOST_ROWS = 20
 

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from gpucoord.cli import describe
 from gpucoord.cli.interrupts import withdrawn_if_interrupted
 from gpucoord.cli.terminal import print_json, say
+from gpucoord.client import describe
 from gpucoord.client.prospects import advice_lines
 from gpucoord.client.submission import Submission
 from gpucoord.client.tracker import Tracker

@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from gpucoord.cli import describe
 from gpucoord.cli.terminal import say
+from gpucoord.client import describe
 from gpucoord.client.connection import connect
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load

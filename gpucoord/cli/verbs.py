@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 GROUPS = {
     "Every day": {
         "status": "show every GPU, who holds it and for how long",
+        "top": "watch the cluster live, and act on it",
         "run": "run a command on GPUs of its own",
         "reserve": "lease GPUs and open a shell on them",
         "release": "end a lease or withdraw a request",

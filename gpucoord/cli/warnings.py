@@ -4,8 +4,8 @@ import contextlib
 import threading
 import time
 
-from gpucoord.cli import describe
 from gpucoord.cli.terminal import say
+from gpucoord.client import describe
 from gpucoord.client.connection import reach
 from gpucoord.model.errors import GpuError
 

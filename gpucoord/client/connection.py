@@ -60,6 +60,9 @@ class Connection:
     def knows_notices(self) -> bool:
         return bool(self.greeting.get("protocol", 1) >= protocol.WITH_NOTICES)
 
+    def interrupt(self) -> None:
+        self._line.interrupt()
+
     def close(self) -> None:
         self._line.close()
 
@@ -78,6 +81,10 @@ class Connection:
             raise GpuError(f"{versions}: {self.greeting['address']} must upgrade the coordinator, and restart it")
 
     def call(self, op: str, timeout: float | None = ANSWER_S, **args: object) -> Any:
+        self.ask(op, **args)
+        return self.answer(timeout)
+
+    def ask(self, op: str, **args: object) -> None:
         if op != "shutdown":  # which is how an upgrade is finished
             self.check_versions()
         if self.knows_teams and (user := gpu_user()):
@@ -86,6 +93,8 @@ class Connection:
             self._line.send(json.dumps({"op": op, **args}).encode() + b"\n")
         except OSError:
             pass  # if it has hung up, it may have said why
+
+    def answer(self, timeout: float | None) -> Any:
         return self._receive(timeout)["result"]
 
     def _receive(self, timeout: float | None) -> dict[str, Any]:

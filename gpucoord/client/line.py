@@ -41,6 +41,11 @@ class Line:
         self._end.settimeout(timeout)
         return self._reader.readline()
 
+    def interrupt(self) -> None:
+        """Safe from another thread: whoever waits for a line gets the end."""
+        with contextlib.suppress(OSError):
+            self._end.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         self._reader.close()
         self._end.close()

@@ -13,6 +13,7 @@ from typing import Any
 
 from gpucoord.coordinator.accounts import Accounts
 from gpucoord.coordinator.announcer import Announcer
+from gpucoord.coordinator.feed import Feed
 from gpucoord.coordinator.fleet import Fleet
 from gpucoord.coordinator.gates import Gates
 from gpucoord.coordinator.live_config import LiveConfig
@@ -58,6 +59,7 @@ class Coordinator:
         self.announcer = Announcer(ledger, self.commit, time.time())
         self.newsroom = Newsroom(ledger, config, self.team.owner, lambda: self.outlook)
         self.postman = Postman(ledger.mail, self.newsroom, config, greeting["address"])
+        self.feed = Feed(ledger)
         self._accounts, self._seen = Accounts(ledger, time.time()), Observations()
         self._notice: tuple[str, float] | None = None
         self.outlook = Outlook(plan(Snapshot((), ()), time.time()))  # of the last cycle
@@ -70,6 +72,10 @@ class Coordinator:
         }
         self._stopped = False
         self._woken, self._cycled = asyncio.Event(), asyncio.Event()
+
+    @property
+    def problems(self) -> list[str]:
+        return list(filter(None, (self.config.problem, self.ledger_problem, self.quota_problem)))
 
     async def run(self) -> None:
         try:
@@ -100,6 +106,7 @@ class Coordinator:
             self.announcer.follow(result)
         self._accounts.meter(result.queue.by_hand, now)
         self.outlook = Outlook(result)
+        self.feed.observe(snapshot, now)
         with _without_holding_up_grants():
             self.postman.follow()
             self.newsroom.follow(now)

@@ -33,9 +33,7 @@ async def status(session: Session) -> Json:
             "ledger": str(coordinator.ledger_path),
             "version": coordinator.greeting["version"],
             "config": str(coordinator.config.path),
-            "problems": list(
-                filter(None, (coordinator.config.problem, coordinator.ledger_problem, coordinator.quota_problem))
-            ),
+            "problems": coordinator.problems,
         },
         "you": {"account": caller.account, "user": caller.user, "admin": caller.is_admin},
         "contended": coordinator.announcer.contention.since is not None,

@@ -25,6 +25,7 @@ class Session:
         self.gpu_user: object = None  # as the latest request gave it
         self.invitation: str | None = None
         self.will_return = False
+        self.watched: Json = {}  # the parts of the cluster that it has been sent
         self._attended: set[int] = set()
 
     def close(self) -> None:

@@ -5,10 +5,12 @@ A node's driver is a folder of plain files, so that a stand-in for NVML can read
     driver      VERSION CONDITION SECONDS       ok, slow, wedged or mismatch
     gpus        a line a GPU: UUID TOTAL_MIB UNLISTED_MIB FAULT MODEL       fault: ok, lost, reset or ecc
     procs/*     PID INDEX MIB TYPE NAME         listed for as long as that process lives
+    lively      if it is there, busy GPUs do not all read 97 %
 """
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
@@ -95,6 +97,9 @@ def _xml(folder: str, index: int, gpu: list[str]) -> str:
     uuid, total, unlisted, fault, model = gpu
     processes = read_processes(folder, index)
     busy = any("C" in process[3] for process in processes)
+    load = 97
+    if os.path.exists(os.path.join(folder, "lively")):
+        load = round(75 + 24 * math.sin(time.time() / 7 + ord(uuid[-1])))
     listing = "".join(  # names go in raw, as the real one's do
         f"<process_info><pid>{pid}</pid><type>{kind}</type><process_name>{name}</process_name>"
         f"<used_memory>{mib} MiB</used_memory></process_info>"
@@ -105,7 +110,7 @@ def _xml(folder: str, index: int, gpu: list[str]) -> str:
 <gpu_recovery_action>{"Reset" if fault == "reset" else "None"}</gpu_recovery_action>
 <fb_memory_usage><total>{total} MiB</total><reserved>480 MiB</reserved>
 <used>{int(unlisted) + sum(int(process[2]) for process in processes)} MiB</used></fb_memory_usage>
-<utilization><gpu_util>{97 if busy else 0} %</gpu_util></utilization>
+<utilization><gpu_util>{load if busy else 0} %</gpu_util></utilization>
 <ecc_errors><volatile><dram_uncorrectable>{int(fault == "ecc")}</dram_uncorrectable></volatile></ecc_errors>
 <temperature><gpu_temp>{71 if busy else 33} C</gpu_temp></temperature>
 <gpu_power_readings><power_draw>{312 if busy else 58}.00 W</power_draw>

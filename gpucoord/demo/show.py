@@ -1,11 +1,13 @@
 """What `gpu demo` does with its lab."""
 
+import contextlib
 import signal
 import subprocess
 import sys
 
 from gpucoord.demo.lab import Lab
 from gpucoord.demo.sshd import can_give_terminals
+from gpucoord.demo.team import SimulatedTeam
 from gpucoord.model.errors import GpuError
 
 WELCOME = """\
@@ -14,6 +16,7 @@ are real; the GPUs are simulated, and train.py only pretends to use them."""
 SUGGESTIONS = """
 You are on node01, in a folder that all three nodes share. Try:
 
+  gpu top                              the whole cluster, live
   gpu                                  every GPU and who holds it
   gpu run -g 2 -- python train.py      a job; Ctrl-C interrupts it
   gpu run -d -g 4 -- python train.py   the same in the background; do it thrice
@@ -37,22 +40,29 @@ TOUR = [
 ]
 
 
-def play(interactive: bool) -> None:
+def play(interactive: bool, with_team: bool) -> None:
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(1))  # a closed terminal must still clean up
     print(WELCOME, flush=True)
     with Lab() as lab:
-        lab.add_node("node01", 4)
-        lab.add_node("node02", 4, "NVIDIA H100 80GB HBM3", 81559)
-        lab.add_node("node03", 2, "NVIDIA GeForce RTX 4090", 24564)
-        lab.start()
-        _type(lab, f"ssh node03 'nohup python {lab.project}/train.py 86400 >/dev/null 2>&1 &'", shown=False)
-        _type(lab, "gpu init node01 node02 node03")
+        set_up(lab)
         if interactive:
-            _open_shell(lab)
+            with SimulatedTeam(lab) if with_team else contextlib.nullcontext():
+                _open_shell(lab, with_team)
         else:
             for remark, command in TOUR:
                 _type(lab, command, remark)
     print("\nThe demo is over, and nothing of it is left.")
+
+
+def set_up(lab: Lab) -> None:
+    lab.add_node("node01", 4)
+    lab.add_node("node02", 4, "NVIDIA H100 80GB HBM3", 81559)
+    lab.add_node("node03", 2, "NVIDIA GeForce RTX 4090", 24564)
+    for node in lab.nodes.values():
+        (node.driver / "lively").touch()
+    lab.start()
+    _type(lab, f"ssh node03 'nohup python {lab.project}/train.py 86400 >/dev/null 2>&1 &'", shown=False)
+    _type(lab, "gpu init node01 node02 node03")
 
 
 def _type(lab: Lab, command: str, remark: str = "", shown: bool = True) -> None:
@@ -64,8 +74,10 @@ def _type(lab: Lab, command: str, remark: str = "", shown: bool = True) -> None:
         raise GpuError(f"the demo stopped, because `{command}` exited with {result.returncode}")
 
 
-def _open_shell(lab: Lab) -> None:
+def _open_shell(lab: Lab, with_team: bool) -> None:
     print(SUGGESTIONS, flush=True)
+    if with_team:
+        print("A simulated team is at work too: every two minutes a queue builds up, and clears.\n", flush=True)
     if not can_give_terminals():
         print("On this machine the demo's sshd cannot open terminals, so reserve `--on node01`.\n", flush=True)
     with (lab.nodes["node01"].home / ".bashrc").open("a") as bashrc:

@@ -60,6 +60,7 @@ class Ledger:
             self.members[row["account"]][row["node"]] = Login(row["name"], row["problem"], row["gate_version"])
         self.boosts = {row["name"]: Boost(**row) for row in db.table("boosts").rows}
         self.mail = Mail(db)
+        self.events_logged = 0  # since it was opened
 
     def commit(
         self, changes: Sequence[Change], now: float, spans: Sequence[Span] = (), letters: Sequence[Letter] = ()
@@ -180,7 +181,15 @@ class Ledger:
             self._db.query(f"SELECT at, kind, detail FROM events WHERE {where} ORDER BY id", [lease_id, *kinds])
         )
 
+    def latest_events(self, after_id: int, but: Sequence[str], limit: int) -> list[dict[str, Any]]:
+        """Oldest first."""
+        where = f"id > ? AND kind NOT IN ({', '.join('?' * len(but))})"
+        return list(
+            self._db.query(f"SELECT * FROM events WHERE {where} ORDER BY id DESC LIMIT ?", [after_id, *but, limit])
+        )[::-1]
+
     def _log(self, at: float, kind: str, lease_id: int | None, node: str | None, detail: str | None) -> None:
+        self.events_logged += 1
         self._db.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", [at, str(kind), lease_id, node, detail])
 
     def _enqueue(self, order: Order) -> int:

@@ -14,6 +14,8 @@ class Forecast:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._room, self._history = plan, plan.room, plan.room.snapshot.history
         self._free_at = {gpu.uuid: self._likely_free(gpu) for node in self._room.snapshot.nodes for gpu in node.gpus}
+        self.first_free_at = dict(self._free_at)  # before any request is admitted
+        self.expected: dict[int, tuple[list[str], float]] = {}  # the GPUs of each request that is, and until when
 
     def admit(self, lease: Lease) -> float:
         """When it should start, infinite for unknown. Later requests are forecast around it."""
@@ -30,6 +32,7 @@ class Forecast:
             return math.inf
         length = min(likely_length(lease, self._history), lease.request.time_s or math.inf)
         self._free_at.update(dict.fromkeys(uuids, lease.booked_until or start + length))
+        self.expected[lease.id] = uuids, lease.booked_until or start + length
         return start if start > now else math.inf  # it is kept from free GPUs by something that has no known end
 
     def _earliest(self, lease: Lease) -> tuple[float, list[str]]:

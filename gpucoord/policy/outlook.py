@@ -76,10 +76,20 @@ class Outlook:
             return None
         while lease_id not in self._places:
             lease, tier, eta = next(self._projection)
-            self._places[lease.id] = Place(
-                len(self._places) + 1, tier, eta if eta < self._room.now + LONGEST_S else None
-            )
+            self._places[lease.id] = Place(len(self._places) + 1, tier, self._if_known(eta))
         return self._places[lease_id]
+
+    def expected_gpus(self, lease_id: int) -> tuple[list[str], float | None]:
+        """The UUIDs that a request or a booking should get, and until when."""
+        if lease_id in self.plan.booked and self._is_booked_ahead(self.leases[lease_id]):
+            return [gpu.uuid for gpu in self.plan.booked[lease_id]], self.leases[lease_id].booked_until
+        place = self.place(lease_id)
+        uuids, until = self._forecast.expected.get(lease_id, ([], math.inf)) if place and place.eta else ([], math.inf)
+        return uuids, self._if_known(until)
+
+    def expected_end(self, lease: Lease) -> float | None:
+        """Of one that holds GPUs."""
+        return self._if_known(self._forecast.first_free_at.get(lease.gpus[0].uuid, math.inf))
 
     def ahead_of(self, lease_id: int) -> list[Lease]:
         place = self.place(lease_id)
@@ -88,6 +98,13 @@ class Outlook:
     @cached_property
     def _requeued(self) -> set[int]:
         return {change.lease.id for change in self.plan.changes if change.lease.state is State.QUEUED}
+
+    @cached_property
+    def _forecast(self) -> Forecast:
+        return Forecast(self.plan)
+
+    def _if_known(self, moment: float) -> float | None:
+        return moment if moment < self._room.now + LONGEST_S else None
 
     def _is_booked_ahead(self, lease: Lease) -> bool:
         return (lease.request.start_at or 0) > self._room.now
@@ -99,7 +116,7 @@ class Outlook:
 
     def _project(self) -> Iterator[tuple[Lease, Tier, float]]:
         """The order in which they would start if nobody else came."""
-        queue, forecast = self._new_queue(), Forecast(self.plan)
+        queue, forecast = self._new_queue(), self._forecast
         while line := queue.pop():
             lease, cap = line.leases[0], queue.limits.exceeded(line.leases[0])
             if cap and not line.is_over_cap and line.tier is not Tier.CLEARED:

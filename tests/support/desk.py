@@ -1,11 +1,15 @@
-"""The real newsroom, plan and ledger, under a clock and nodes that the test moves."""
+"""The real newsroom, feed, plan and ledger, under a clock and nodes that the test moves."""
 
+import json
 from dataclasses import replace
 
+from gpucoord.client.picture import Picture
 from gpucoord.coordinator.announcer import Announcer
+from gpucoord.coordinator.feed import Feed
 from gpucoord.coordinator.newsroom import Newsroom
 from gpucoord.coordinator.observations import Observations
 from gpucoord.coordinator.sorting import empty_inbox, next_for_hook
+from gpucoord.coordinator.views import iso
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.lease import State
 from gpucoord.model.orders import Change, Outcome, Report
@@ -26,6 +30,7 @@ class Desk:
         self.ledger, self._seen = Ledger(self.db), Observations()
         self._outlook = Outlook(plan(Snapshot((), ()), self.now))
         self.newsroom = Newsroom(self.ledger, self.config, "root", lambda: self._outlook)
+        self.feed = Feed(self.ledger)
         self._announcer = Announcer(self.ledger, self.commit, self.now)
 
     def commit(self, changes, now=None):
@@ -54,6 +59,7 @@ class Desk:
         self.commit(result.changes)
         self._announcer.follow(result)
         self._outlook = Outlook(result)
+        self.feed.observe(result.room.snapshot, self.now)
         self.newsroom.follow(self.now)
         mail, situation = self.ledger.mail, self.newsroom.situation(self.now)
         while self.is_delivering and (
@@ -65,6 +71,13 @@ class Desk:
     @property
     def events(self):
         return [message.event for message in self.posted]
+
+    def picture(self, you="ann", is_admin=False):
+        """What `gpu top` would be sent."""
+        about = {"address": "root@head", "problems": [], "contended_since": iso(self._announcer.contention.since)}
+        self.cycle()
+        self.feed.build(about, self._outlook.plan.room.snapshot, self._outlook, lambda lease: None)
+        return Picture(json.loads(json.dumps(self.feed.parts | {"you": {"name": you, "admin": is_admin}})))
 
     def inbox(self, owner="ann", on_terminal=True):
         messages = empty_inbox(self.ledger.mail, owner, on_terminal, None, self.newsroom.situation(self.now))

@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from gpucoord.coordinator.live_config import LiveConfig
-from gpucoord.ledger.file import open_database
 from gpucoord.ledger.mail import MOST_WAITING
 from gpucoord.model.lease import State
 from gpucoord.model.messages import Event, Letter, Message
@@ -17,18 +15,9 @@ from gpucoord.model.units import DAY, HOUR, MINUTE
 from gpucoord.policy import steps
 from gpucoord.policy.occupancy import judge
 from tests.support.builders import node
-from tests.support.desk import Desk
 
 UP = node("a", "....")
 DOWN = node("a", "????", state=NodeState.UNREACHABLE, detail="Connection refused")
-
-
-@pytest.fixture
-def desk(tmp_path):
-    (tmp_path / "config.toml").write_text('[[hooks]]\nkind = "command"\ncommand = "true"')
-    with open_database(tmp_path / "ledger.db", "here") as db:
-        db.execute("PRAGMA synchronous = OFF")
-        yield Desk(db, LiveConfig(tmp_path / "config.toml"))
 
 
 def with_process(user, pid=7, busy=None):

@@ -10,9 +10,10 @@ Examples:
 import argparse
 import os
 
-from gpucoord.cli import session
 from gpucoord.cli.choosing import lease_id
 from gpucoord.cli.finding import lease_with_session
+from gpucoord.cli.terminal import say
+from gpucoord.client import session
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import BadRequest
 
@@ -29,4 +30,4 @@ def run(args: argparse.Namespace) -> int:
             raise BadRequest(f"this shell is in lease {lease.id} already: name another")
         if isinstance(lease, Tracker):
             lease.wait_for_start()
-        return session.enter(lease)
+        return session.enter(lease, say)

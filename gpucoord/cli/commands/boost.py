@@ -11,9 +11,9 @@ Examples:
 import argparse
 import time
 
-from gpucoord.cli import describe
 from gpucoord.cli.inbox import connect_and_tell
-from gpucoord.cli.when import parse_moment
+from gpucoord.client import describe
+from gpucoord.client.when import parse_moment
 from gpucoord.model import protocol
 from gpucoord.model.text import printable
 

@@ -12,10 +12,10 @@ Examples:
 
 import argparse
 
-from gpucoord.cli import describe
 from gpucoord.cli.choosing import implied_lease, lease_id
 from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import say
+from gpucoord.client import describe
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.units import format_duration, parse_duration
 

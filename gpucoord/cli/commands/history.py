@@ -7,9 +7,9 @@ Examples:
 
 import argparse
 
-from gpucoord.cli import describe
 from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import Cell, clip, print_json, say, table
+from gpucoord.client import describe
 from gpucoord.model.errors import BadRequest
 from gpucoord.model.units import format_duration
 

@@ -17,10 +17,10 @@ import os
 import signal
 from typing import Any
 
-from gpucoord.cli import describe
 from gpucoord.cli.choosing import implied_lease, lease_id, my_leases, no_lease
 from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import confirm, is_interactive, say
+from gpucoord.client import describe
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.text import commas

@@ -18,16 +18,17 @@ import shlex
 import time
 from dataclasses import replace
 
-from gpucoord.cli import flags, requesting, session
+from gpucoord.cli import flags, requesting
 from gpucoord.cli.caller import calling_shell
 from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.terminal import say
-from gpucoord.cli.when import parse_moment
+from gpucoord.client import session
 from gpucoord.client.connection import Connection, reach
 from gpucoord.client.job import Job
 from gpucoord.client.reservation import holder_of, variables_of
 from gpucoord.client.submission import Submission
+from gpucoord.client.when import parse_moment
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.text import commas
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
             if os.isatty(1):
                 say('these lines do nothing until this shell runs them: paste them, or use eval "$(gpu reserve ...)"')
         elif os.isatty(0) and os.isatty(1):
-            return session.enter(tracker)
+            return session.enter(tracker, say)
         else:
             say(f"there is no terminal here; `gpu attach {tracker.id}` enters its shell")
             print(tracker.id)

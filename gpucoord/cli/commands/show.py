@@ -9,10 +9,10 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from gpucoord.cli import describe
 from gpucoord.cli.choosing import lease_id, lease_to_look_at
 from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import paint, print_json, say, wrap
+from gpucoord.client import describe
 from gpucoord.client.prospects import alternatives, expected_start
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.text import commas

@@ -11,11 +11,11 @@ Examples:
 import argparse
 import contextlib
 
-from gpucoord.cli import describe
 from gpucoord.cli.choosing import lease_id
 from gpucoord.cli.inbox import connect_and_tell, dismiss_notices
 from gpucoord.cli.requesting import exit_code_of
 from gpucoord.cli.terminal import print_json, say
+from gpucoord.client import describe
 from gpucoord.client.tracker import Tracker
 
 

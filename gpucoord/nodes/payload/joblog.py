@@ -40,7 +40,7 @@ class LogReader:
         self._streams = os.open(run.path(f"{window}.streams"), os.O_RDONLY)
         self._log = os.open(run.path(f"{window}.log"), os.O_RDONLY)
         self._stream = wire.TERMINAL
-        self._offset = offset
+        self._offset = max(0, os.fstat(self._log).st_size + offset) if offset < 0 else offset  # from the end
         self._switches = 0
 
     def new_output(self) -> Iterator[tuple[bytes, bytes]]:

@@ -1,4 +1,4 @@
-"""Leases in words, from their JSON."""
+"""Leases and GPUs in words, from their JSON."""
 
 from __future__ import annotations
 
@@ -82,3 +82,11 @@ def ending(lease: Json) -> str:
     if lease["exit_code"]:
         facts.append(f"killed by signal {lease['signal']}" if lease["signal"] else f"exit code {lease['exit_code']}")
     return str(lease["state"]) + (f" ({'; '.join(facts)})" if facts else "")
+
+
+def model(gpu: Json) -> str:
+    return str(gpu["name"] or "unknown model").removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
+def figure(value: float | None, unit: str) -> str:
+    return "-" if value is None else f"{value:.0f}{unit}"

@@ -3,14 +3,13 @@
 import os
 import subprocess
 
-from gpucoord.cli import describe
-from gpucoord.cli.terminal import say
-from gpucoord.client.tracker import Tracker
+from gpucoord.client import describe
+from gpucoord.client.tracker import Tell, Tracker
 from gpucoord.client.trail import Trail
 from gpucoord.model.errors import GpuError
 
 
-def enter(tracker: Tracker | Trail) -> int:
+def enter(tracker: Tracker | Trail, tell: Tell, with_way_back: bool = True) -> int:
     node = tracker.node().log_in()
     found = node.ask("locate", **tracker.files)
     if not found:
@@ -25,16 +24,16 @@ def enter(tracker: Tracker | Trail) -> int:
     if isinstance(tracker, Tracker):
         tracker.catch_up(lambda: is_open)
         if tracker.ended:
-            say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
+            tell(f"lease {tracker.id} {describe.ending(tracker.lease)}")
             return 0
         if not is_open and tracker.lease.get("preemptible"):
-            say(f"lease {tracker.id} was preempted: `gpu attach {tracker.id}` waits for its next start")
+            tell(f"lease {tracker.id} was preempted: `gpu attach {tracker.id}` waits for its next start")
             return 0
     if not is_open:
-        say(f"lease {tracker.id}'s session has closed")
+        tell(f"lease {tracker.id}'s session has closed")
         return 0
     if code:
         raise GpuError(f"could not stay in lease {tracker.id}'s session. It goes on: `gpu logs {tracker.id} -f`")
-    if not is_inside:
-        say(f"lease {tracker.id} goes on: `gpu attach {tracker.id}` returns to it, `gpu release {tracker.id}` ends it")
+    if with_way_back and not is_inside:
+        tell(f"lease {tracker.id} goes on: `gpu attach {tracker.id}` returns to it, `gpu release {tracker.id}` ends it")
     return 0

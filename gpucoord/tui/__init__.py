@@ -1,0 +1,1 @@
+"""`gpu top`: the only home of Textual."""

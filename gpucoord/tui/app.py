@@ -1,0 +1,33 @@
+"""The app: the board, its theme, and the command palette."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from textual.app import App, SystemCommand
+from textual.screen import Screen
+
+from gpucoord.client.watch import Watch
+from gpucoord.tui.board import Board
+from gpucoord.tui.commands import COMMANDS
+
+
+class Top(App[None]):
+    CSS_PATH = "top.tcss"
+    ALLOW_SELECT = False
+
+    def __init__(self, watch: Watch | None = None, wanted: str = "") -> None:
+        super().__init__()
+        self._first = watch, wanted
+        self.theme = "ansi-dark"  # top.tcss undoes what in it assumes a dark background
+        self.animation_level = "none"
+
+    def get_default_screen(self) -> Screen[Any]:
+        self.board = Board(*self._first)
+        return self.board
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
+        for each in COMMANDS if screen is self.board else ():
+            if each.name != "palette":
+                run = partial(self.run_action, each.action, self.board)
+                yield SystemCommand(f"{each.name[0].upper()}{each.name[1:]} ({each.key})", each.help, run)

@@ -1,0 +1,64 @@
+"""The bars at the top and the bottom of the screen."""
+
+import time
+from collections import Counter
+
+from gpucoord.client import describe
+from gpucoord.tui.commands import DEEDS, OTHERS, VIEWS, Command, why_not
+from gpucoord.tui.lines import Line, ends, length, wrap
+from gpucoord.tui.link import Outage
+from gpucoord.tui.scene import LOOKS, Scene, Target
+from gpucoord.tui.views import queue
+from gpucoord.tui.widgets import ACTION
+
+WORTH_COUNTING = ("idle", "unleased", "trespass", "unhealthy", "stale")
+FIRST_TO_GO = ("palette", "mine", "drain", "details")  # from a narrow bar of keys
+
+
+def top(scene: Scene, view: str, outage: Outage | None, width: int) -> list[Line]:
+    picture = scene.picture
+    states = Counter(scene.state_of(node, gpu) for node in picture.nodes for gpu in node["gpus"])
+    summary: Line = [(f" {states['free']} of {states.total()} free", "bold green" if states["free"] else "bold")]
+    summary += [(f"  {len(picture.waiting)} waiting", "bold yellow")] * queue.is_in_use(picture)
+    for state in filter(states.get, WORTH_COUNTING):
+        summary += [("  ", ""), (f"{LOOKS[state][0]} {states[state]} {state}", LOOKS[state][1])]
+    tabs: Line = [(" ", "")]
+    for each in VIEWS:
+        style = "bold reverse" if view in each.action else "none"
+        tabs += [(f" {each.key} {each.name} ", f"{style}{ACTION}{each.action}"), (" ", "")]
+    who = f"{picture.you['name']} on {picture.about['address'].partition('@')[2]}  " if picture.you["name"] else ""
+    shown = [(f"filter: {scene.filter} (Esc) ", f"bold yellow{ACTION}back")] if scene.filter else []
+    lines = [
+        ends(summary if states else [(" gpucoord", "bold")], [(f"{who}{time.strftime('%H:%M')} ", "dim")], width),
+        [*tabs, (" " * max(1, width - length(tabs) - length(shown)), ""), *shown],
+    ]
+    alerts = [_away(outage)] if outage else picture.about["problems"]
+    return lines + [
+        [(f" {line}".ljust(width), "bold reverse red")] for each in alerts for line in wrap(each, width - 2)[:3]
+    ]
+
+
+def keys(scene: Scene, target: Target, width: int) -> list[Line]:
+    """What cannot be done to the selection is dimmed, and says why if it is tried."""
+    commands = [each for each in (*DEEDS, *OTHERS) if each.name != "log in"]
+    for name in FIRST_TO_GO:
+        if length([part for each in commands for part in _key(each, True)]) > width:
+            commands = [each for each in commands if each.name != name]
+    return [
+        [part for each in commands for part in _key(each, each not in DEEDS or not why_not(each.name, scene, target))]
+    ]
+
+
+def _key(command: Command, is_possible: bool) -> Line:
+    key, click = "↵" if command.key == "enter" else command.key, ACTION + command.action
+    return [
+        (f" {key}", ("bold blue" if is_possible else "dim") + click),
+        (f" {command.name} ", ("none" if is_possible else "dim") + click),
+    ]
+
+
+def _away(outage: Outage) -> str:
+    age = describe.rough(time.time() - outage.since)
+    if outage.needs_login:
+        return f"No word from the coordinator for {age}: the login to its machine has expired. Press L to log in."
+    return f"No word from the coordinator for {age}; running work goes on. Reconnecting: {outage.why}"

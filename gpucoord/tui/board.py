@@ -1,0 +1,242 @@
+"""The one screen: its panes, which of them show, and what is selected."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.screen import Screen
+
+from gpucoord.client.picture import Json
+from gpucoord.client.watch import Watch
+from gpucoord.tui import background, bars
+from gpucoord.tui.commands import COMMANDS, why_not
+from gpucoord.tui.details_pane import DetailsPane
+from gpucoord.tui.lines import clean
+from gpucoord.tui.link import Link
+from gpucoord.tui.scene import MINE, Page, Scene, Target
+from gpucoord.tui.views import details, events, gpus, queue, shares, timeline
+from gpucoord.tui.widgets import Lines, Rows
+
+if TYPE_CHECKING:
+    from textual.widgets import Input
+
+PAGES: dict[str, Callable[[Scene], Page]] = {
+    "gpus": gpus.page,
+    "timeline": timeline.page,
+    "shares": shares.page,
+    "events": events.page,
+}
+WIDE = 160  # columns from which details and events have a place of their own
+SOONEST_EVERY_S = 10
+
+
+class Board(Screen[None]):
+    AUTO_FOCUS = "#main"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(Binding(each.key, each.action) for each in COMMANDS),
+        Binding("escape", "back"),
+        Binding("plus,equals_sign", "zoom(-1)"),
+        Binding("minus", "zoom(1)"),
+        Binding("ctrl+c", "app.quit"),
+        Binding("ctrl+z", "app.suspend_process"),
+    ]
+
+    def __init__(self, watch: Watch | None, wanted: str) -> None:
+        super().__init__()
+        self._link = Link(watch, self._note_news)
+        self._view, self._filter, self._span_s, self._soonest = "gpus", wanted, 0.0, list[Json]()
+        self._shows_details, self._has_news, self._looked_for = False, False, ""
+        self._drawn_at = self._soonest_at = 0.0
+        self._filter_field: Input | None = None
+        self.scene = Scene(self._link.picture, wanted, bool(self._link.outage))
+        self._main, self._queue, self._details = Rows("main"), Rows("queue"), DetailsPane()
+        self._recent, self._current = Rows("recent", selects=False), self._main
+        self._ahead = Rows("ahead", selects=False)
+        self._bars = (
+            Lines(lambda width: bars.top(self.scene, self._view, self._link.outage, width), "top"),
+            Lines(lambda width: [[(" ", ""), *details.in_brief(self.scene, self.target)]], "brief"),
+            Lines(lambda width: bars.keys(self.scene, self.target, width), "keys"),
+        )
+
+    @property
+    def target(self) -> Target:
+        return self._current.target
+
+    def compose(self) -> ComposeResult:
+        self._left, self._side = (
+            Vertical(self._main, self._queue, self._ahead, id="left"),
+            Vertical(self._details, self._recent, id="side"),
+        )
+        self.redraw()
+        yield from (self._bars[0], Horizontal(self._left, self._side), *self._bars[1:])
+
+    def on_mount(self) -> None:
+        background.start(self._link.run)
+        self.set_interval(0.5, self._tick)
+
+    def on_unmount(self) -> None:
+        self._link.close()
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self.redraw)
+
+    def on_rows_moved(self) -> None:
+        if self.focused in (self._main, self._queue):
+            self._current = self._queue if self.focused is self._queue else self._main
+        self.redraw()
+
+    def redraw(self, from_top: bool = False) -> None:
+        link, self._has_news, self._drawn_at = self._link, False, time.monotonic()
+        scene = self.scene = Scene(link.picture, self._filter, bool(link.outage), self._soonest, self._span_s)
+        self._arrange()
+        self._main.show(PAGES[self._view](scene), self._main.key if from_top else None, from_top)
+        if self._queue.display:
+            self._queue.show(queue.page(scene))
+        self._share_height(scene)
+        self._select_looked_for()
+        if self._side.display:
+            self._details.follow(scene, self.target)
+            self._recent.show(events.page(scene, "Events"))
+        else:
+            self._details.drop_log()
+        for bar in self._bars:
+            bar.redraw()
+
+    def tell(self, news: str | None, is_refusal: bool = False) -> None:
+        if news:
+            self.notify(clean(news), markup=False, severity="warning" if is_refusal else "information")
+
+    def look_for(self, lease_id: str) -> None:
+        """Select it as soon as it shows."""
+        self._looked_for = lease_id
+
+    def try_again(self) -> None:
+        self._link.retry()
+        self._details.drop_log()
+
+    def action_view(self, view: str) -> None:
+        self._view, self._shows_details, self._soonest_at = view, False, 0
+        self._span_s = timeline.fitting_span(self.scene.picture)
+        self._current = self._main
+        self.redraw(from_top=True)
+        self._main.focus()
+        self._tick()
+
+    def action_zoom(self, steps: int) -> None:
+        if self._view == "timeline":
+            spans = timeline.SPANS_S
+            self._span_s = spans[max(0, min(len(spans) - 1, spans.index(self._span_s) + steps))]
+            self.redraw()
+
+    def action_details(self) -> None:
+        self._shows_details = not self._shows_details
+        self.redraw()
+        (self._details if self._shows_details else self._current).focus()
+        self.call_after_refresh(self.redraw)
+
+    def action_back(self) -> None:
+        if self._shows_details and not self._filter_field:
+            self.action_details()
+        else:
+            self._set_filter("")
+            self.on_input_submitted()
+
+    def action_mine(self) -> None:
+        self._set_filter("" if self._filter == MINE else MINE)
+
+    def action_filter(self) -> None:
+        from textual.widgets import Input  # slow to import, like the dialogs
+
+        if not self._filter_field:
+            self._filter_field = Input(self._filter, "user:NAME, node:NAME or any text", compact=True, id="filter")
+            self.mount(self._filter_field)
+        self.set_focus(self._filter_field)
+
+    def on_input_changed(self, event: "Input.Changed") -> None:
+        if event.input is self._filter_field:
+            self._set_filter(event.value)
+
+    def on_input_submitted(self) -> None:
+        field, self._filter_field = self._filter_field, None
+        if field:
+            self.set_focus(self._current)
+            field.remove()
+
+    def action_help(self) -> None:
+        from gpucoord.tui.dialogs import Help
+
+        self.app.push_screen(Help())
+
+    def action_do(self, deed: str) -> None:
+        from gpucoord.tui.acting import Actor
+
+        if reason := why_not(deed, self.scene, self.target):
+            self.tell(reason, is_refusal=True)
+        else:
+            getattr(Actor(self, self.target), deed)()
+
+    def _arrange(self) -> None:
+        is_wide, has_queue = self.app.size.width >= WIDE, queue.is_in_use(self.scene.picture)
+        self._queue.display = has_queue and self._view in ("gpus", "timeline")
+        if self._current is self._queue and not self._queue.display:
+            self._current = self._main
+            self.set_focus(self._details if self._shows_details else self._main)
+        self._left.display, self._side.display = not self._shows_details, is_wide or self._shows_details
+        self._side.set_class(self._shows_details, "alone")
+        self._details.can_focus = self._shows_details
+        self._recent.display = not self._shows_details and self._view != "events"
+        self._bars[1].display = not self._side.display
+        for pane in (self._main, self._queue):
+            pane.is_current = pane is self._current
+
+    def _share_height(self, scene: Scene) -> None:
+        """The queue gets a third, or what the GPUs leave. Where there is room for it too, so does the timeline."""
+        room = (self._left.size.height or self.app.size.height - 4) - self._main.wanted_height
+        for_queue = min(self._queue.wanted_height, max(5, self.app.size.height // 3, room)) * self._queue.display
+        has_room = room - for_queue >= self._main.wanted_height + timeline.HEADING
+        self._ahead.display = has_room and self._view == "gpus" and not scene.is_away and bool(self._main.page.rows)
+        self._queue.styles.height = for_queue
+        self._main.styles.height = self._main.wanted_height + 1 if room > for_queue else "1fr"
+        if self._ahead.display:
+            self._ahead.show(timeline.page(replace(scene, span_s=timeline.fitting_span(scene.picture)), can_zoom=False))
+
+    def _select_looked_for(self) -> None:
+        for pane in (self._main, self._queue) if self._looked_for else ():
+            at = next((at for at, row in enumerate(pane.page.rows) if row.target.lease == self._looked_for), None)
+            if at is not None and pane.display:
+                self._looked_for, self._current = "", pane
+                self.set_focus(pane)
+                pane.select(at)
+                return
+
+    def _set_filter(self, text: str) -> None:
+        self._filter = text.strip()
+        self.redraw()
+
+    def _note_news(self) -> None:
+        """On the link's thread."""
+        if not self._has_news:
+            self._has_news = True
+            background.on_screen(self, self.redraw)
+
+    def _tick(self) -> None:
+        """Times run on, and logs grow, with no word from the coordinator."""
+        now = time.monotonic()
+        if now - self._drawn_at > 1.2:
+            self.redraw()
+        elif self._details.tail:
+            self._details.follow(self.scene, self.target)
+        has_timeline = self._view == "timeline" or self._ahead.display
+        if has_timeline and now - self._soonest_at >= SOONEST_EVERY_S and not self.scene.is_away:
+            from gpucoord.client import deeds
+
+            self._soonest_at = now
+            background.ask(self.app, lambda: deeds.call("soonest"), self._set_soonest, lambda _: self._set_soonest([]))
+
+    def _set_soonest(self, soonest: list[Json]) -> None:
+        self._soonest = soonest
+        self.redraw()

@@ -1,0 +1,64 @@
+"""The end of one lease's log, kept up as it grows."""
+
+import codecs
+import contextlib
+import re
+import threading
+
+from gpucoord.client import deeds
+from gpucoord.client.access import Errand
+from gpucoord.client.login import LoginNeeded
+from gpucoord.model.errors import GpuError
+from gpucoord.nodes.payload import wire
+
+LAST_BYTES, MOST_LINES, LONGEST_LINE = 32768, 200, 1000
+SETTLE_S = 0.3  # somebody who is only scrolling past starts no ssh
+RETRY_S = 10
+ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
+
+
+def after_output(lines: list[str], text: str) -> list[str]:
+    """The last line is unfinished. Of one that a progress bar rewrites, only the end is kept."""
+    new = (lines[-1] + text).split("\n")[-MOST_LINES:]
+    latest = [line[line.rstrip("\r").rfind("\r") + 1 :][:LONGEST_LINE] for line in new]
+    return (lines[:-1] + latest)[-MOST_LINES:]
+
+
+class LogTail:
+    def __init__(self, lease_id: str) -> None:
+        self.lease_id, self.problem = lease_id, ""
+        self._lines = [""]
+        self._errand: Errand | None = None
+        self._closed = threading.Event()
+
+    def last_lines(self, number: int) -> list[str]:
+        lines = self._lines if self._lines[-1] else self._lines[:-1]
+        return [ESCAPES.sub("", line).rstrip("\r").expandtabs() for line in lines[max(0, len(lines) - number) :]]
+
+    def run(self) -> None:
+        pause: float | None = SETTLE_S
+        while not self._closed.wait(pause):
+            try:
+                return self._follow()
+            except (GpuError, OSError, ValueError) as error:
+                self.problem = (
+                    "the login to its node has expired: L logs in" if isinstance(error, LoginNeeded) else str(error)
+                )
+                pause = None if isinstance(error, LoginNeeded) else RETRY_S
+        return None
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._errand:
+            self._errand.abandon()
+
+    def _follow(self) -> None:
+        with contextlib.closing(deeds.follow_log(self.lease_id, LAST_BYTES)) as self._errand:
+            if self._closed.is_set():
+                return
+            self._errand.answer()
+            self._lines, self.problem, decoder = [""], "", codecs.getincrementaldecoder("utf-8")("replace")
+            for stream, data in self._errand.frames():
+                if stream == wire.EXIT:
+                    return
+                self._lines = after_output(self._lines, decoder.decode(data))

@@ -1,0 +1,1 @@
+"""What each view shows, as plain functions of a `Scene`."""

@@ -1,0 +1,105 @@
+"""All about the selected node, GPU or lease."""
+
+from collections.abc import Iterator
+
+from gpucoord.client import describe
+from gpucoord.client.picture import Json
+from gpucoord.client.prospects import expected_start, moment
+from gpucoord.model.text import commas, count
+from gpucoord.model.units import format_duration, format_size
+from gpucoord.tui.lines import Line, fit, sparkline, wrap
+from gpucoord.tui.scene import LOOKS, Scene, Target
+from gpucoord.tui.views.gpus import trouble_of
+
+LABEL = 10
+
+
+def in_full(scene: Scene, target: Target, width: int) -> list[Line]:
+    node, gpu, lease = _find(scene, target)
+    lines: list[Line] = []
+    if node:
+        lines += _gpu(scene, node, gpu, width) if gpu else _node(scene, node, width)
+    if lease:
+        title = f"Lease {lease['id']}: {describe.owner(lease)}'s {'preemptible ' * lease['preemptible']}{lease['kind']}"
+        lines += [*[Line()] * bool(lines), [(title, "bold")], *_table(_facts(lease), width)]
+    elif target.lease:
+        lines += [[(f"Lease {target.lease} has ended.", "bold")], [(f"gpu show {target.lease}", "dim")]]
+    return lines or [[("Select a GPU or a lease to see more of it here.", "dim")]]
+
+
+def in_brief(scene: Scene, target: Target) -> Line:
+    """What a narrow screen's row has no room for."""
+    node, gpu, lease = _find(scene, target)
+    if lease is None:
+        return [((gpu and gpu["detail"]) or (node and trouble_of(node)) or "", "")]
+    alerts = [*(each["detail"] for each in lease["incidents"]), describe.warning(lease), gpu and gpu["detail"]]
+    line: Line = [(f"#{lease['id']} ", "bold"), (fit(lease["name"] or lease["kind"], 24).rstrip() + "  ", "")]
+    line += [(f"{alert}  ", "red") for alert in alerts if alert]
+    return [*line, (f"{lease['reason']}  " if lease["reason"] else "", ""), (lease["note"] or "", "italic")]
+
+
+def _find(scene: Scene, target: Target) -> tuple[Json | None, Json | None, Json | None]:
+    node = scene.picture.node(target.node)
+    gpu = next((gpu for gpu in node["gpus"] if gpu["index"] == target.gpu), None) if node else None
+    return node, gpu, scene.picture.lease(target.lease)
+
+
+def _node(scene: Scene, node: Json, width: int) -> list[Line]:
+    states = [scene.state_of(node, gpu) for gpu in node["gpus"]]
+    holders = filter(None, map(scene.picture.holder, node["gpus"]))
+    watts = [gpu["power_w"] for gpu in node["gpus"] if gpu["power_w"] is not None]
+    facts = [
+        ("State", trouble_of(node) or node["state"]),
+        ("GPUs", commas(f"{states.count(state)} {state}" for state in LOOKS if state in states)),
+        ("Models", commas(dict.fromkeys(map(describe.model, node["gpus"])))),
+        ("Power", f"{sum(watts):.0f} W" if watts else None),
+        ("Holders", commas(dict.fromkeys(map(describe.owner, holders)))),
+    ]
+    return [[(node["name"], "bold")], *_table(iter(facts), width)]
+
+
+def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> list[Line]:
+    state, used, total = scene.state_of(node, gpu), gpu["memory_used_mib"], gpu["memory_total_mib"]
+    power = f"{describe.figure(gpu['power_w'], 'W')} of {describe.figure(gpu['power_limit_w'], 'W')}"
+    load = f"{describe.figure(gpu['utilization_pct'], '%')}, {describe.figure(gpu['temperature_c'], '°C')}, {power}"
+    facts = [
+        ("Detail", gpu["detail"] or trouble_of(node)),
+        ("Memory", f"{format_size(used)} of {format_size(total)}" if used is not None and total else None),
+        ("Load", None if gpu["utilization_pct"] is gpu["temperature_c"] is gpu["power_w"] else load),
+    ]
+    title = [(f"{node['name']}:{gpu['index']}", "bold"), (f"  {describe.model(gpu)}  ", ""), (state, LOOKS[state][1])]
+    trail = sparkline(scene.picture.trail(node["name"], gpu["index"]), max(1, width - LABEL)).lstrip()
+    lines = [title, *_table(iter(facts), width), [("Trend".ljust(LABEL), "dim"), (trail, "green")]]
+    for number, each in enumerate(gpu["processes"]):
+        memory = "-" if each["memory_mib"] is None else format_size(each["memory_mib"])
+        text = f"{each['pid'] or '?':<8}{fit(each['user'] or '?', 10)}{memory:>7}  {each['name']}"
+        lines.append([(("" if number else "Processes").ljust(LABEL), "dim"), (text, "")])
+    return lines
+
+
+def _facts(lease: Json) -> Iterator[tuple[str, str | None]]:
+    yield from (("Name", lease["name"]), ("Note", lease["note"]))
+    yield from (("Warning", each["detail"]) for each in lease["incidents"])
+    yield "Warning", describe.warning(lease) or lease["gate_trouble"]
+    if lease["state"] == "queued":
+        length = f" for {format_duration(lease['time_s'])}" if lease["time_s"] else ""
+        yield "Wants", count(lease["gpu_count"], "GPU") + length
+        yield "In line", lease["position"] and f"number {lease['position']} ({lease['tier'].replace('_', ' ')})"
+        yield "Booked", lease["booked_at"] and moment(lease["booked_at"])
+        yield "Starts", lease["position"] and expected_start(lease["eta"])
+        yield "Why", lease["reason"]
+        return
+    yield "State", None if lease["state"] == "running" else describe.ending(lease)
+    held = describe.rough(describe.held_s(lease) or 0)
+    yield "Held", f"{describe.place(lease['gpus'])} since {moment(lease['started_at'])} ({held})"
+    end = lease["expires_at"] or lease["stop_at"]
+    yield "Ends", end and f"{moment(end)} ({describe.time_left(lease)}{', strict' * lease['strict']})"
+
+
+def _table(facts: Iterator[tuple[str, str | None]], width: int) -> list[Line]:
+    return [
+        [(("" if number else label).ljust(LABEL), "dim"), (line, "red" * (label == "Warning"))]
+        for label, text in facts
+        if text
+        for number, line in enumerate(wrap(text, width - LABEL))
+    ]

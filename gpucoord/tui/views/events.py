@@ -1,0 +1,61 @@
+"""What just happened, newest first."""
+
+from functools import partial
+
+from gpucoord.client import describe
+from gpucoord.client.picture import Json
+from gpucoord.model.text import count
+from gpucoord.model.units import DAY
+from gpucoord.tui.lines import Line, colour_of
+from gpucoord.tui.scene import Page, Row, Scene, Target
+
+WORDS = {
+    "granted": "started",
+    "requeued": "is back in the queue",
+    "overtime": "is past its time",
+    "idle_warning": "was warned",
+    "overtime_warning": "was warned",
+    "no_show_warning": "was warned",
+    "time_low": "was warned",
+    "quiet": "is idle",
+    "called_off": "was spared",
+    "wrong_gpu": "is on the wrong GPU",
+    "node_error": "cannot be read",
+}
+STYLES = {
+    **dict.fromkeys(("completed", "node_up", "contention_ended", "resumed"), "green"),
+    **dict.fromkeys(("failed", "lost", "trespass", "wrong_gpu", "unhealthy", "node_unreachable", "node_error"), "red"),
+    **dict.fromkeys(("contention_began", "preempted", "expired", "idle_warning", "overtime_warning"), "yellow"),
+}
+
+
+def page(scene: Scene, heading: str | None = None) -> Page:
+    rows = [
+        Row(f"event {each['id']}", partial(_event, each), Target(lease=each["lease"] and each["lease"]["id"]))
+        for each in reversed(scene.picture.events)
+        if not scene.filter or _is_shown(scene, each)
+    ]
+    title: list[Line] = [[(heading, "bold")]] if heading else []
+    return Page(lambda width: title, rows, *[] if scene.filter else ["Nothing has happened yet."])
+
+
+def _is_shown(scene: Scene, event: Json) -> bool:
+    people, nodes = [event["lease"]["owner"]] if event["lease"] else [], filter(None, [event["node"]])
+    return scene.shows(people, nodes, [text for text, _ in _event(event, 0)])
+
+
+def _event(event: Json, width: int) -> Line:
+    kind, lease = event["kind"], event["lease"]
+    is_old = describe.seconds_since(event["at"]) > DAY / 2
+    line: Line = [(describe.local_time(event["at"], "%b %d %H:%M" if is_old else "%H:%M:%S"), "dim"), (" ", "")]
+    words = WORDS.get(kind) or kind.replace("node_", "is ").replace("_", " ")
+    if lease:
+        line += [(f"#{lease['id']} {lease['owner']}", colour_of(lease["owner"])), (f" {lease['name'][:24]} ", "")]
+        words = f"asked for {count(lease['gpu_count'], 'GPU')}" if kind == "submitted" else words
+        words += f" on {event['node']}" * (kind == "granted")
+        words += f" with exit code {lease['exit_code']}" * (kind == "failed" and bool(lease["exit_code"]))
+    elif kind.startswith("node_"):
+        line += [(f"{event['node']} ", "bold")]
+    said = event["detail"] if kind != "requeued" else None
+    detail = [(said.removeprefix(words) if said.startswith(words) else f": {said}", "dim")] if said else []
+    return [*line, (words, STYLES.get(kind, "")), *detail]

@@ -1,0 +1,129 @@
+"""Every GPU, by node."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import NamedTuple
+
+from gpucoord.client import describe
+from gpucoord.client.picture import Json
+from gpucoord.model.text import commas
+from gpucoord.tui.lines import Line, bar, colour_of, ends, fit, sparkline
+from gpucoord.tui.scene import LOOKS, Page, Row, Scene, Target
+
+HOT_C = 85
+
+
+class Widths(NamedTuple):
+    bar: int
+    trail: int
+    holder: int
+    name: int
+
+
+@cache
+def widths(total: int) -> Widths:
+    """What is left after these goes to the note."""
+    if total < 100:
+        return Widths(4, 5, max(6, total - 66), 0)
+    if total < 125:
+        return Widths(5, 8, 15, 12)
+    return Widths(6, 12, 18, 14) if total < 165 else Widths(10, 30, 20, 18)
+
+
+def page(scene: Scene) -> Page:
+    return Page(_heading, list(rows_by_node(scene, _gpu)))
+
+
+def rows_by_node(scene: Scene, draw: Callable[[Scene, Json, Json, int], Line]) -> Iterator[Row]:
+    for node in scene.picture.nodes:
+        name, gpus = node["name"], scene.gpus_of(node)
+        if gpus or (not node["gpus"] and scene.shows((), [name])):
+            yield Row(name, partial(_node, scene, node), Target(name))
+        for gpu in gpus:
+            target = Target(name, gpu["index"], next(iter(gpu["leases"]), None))
+            yield Row(f"{name}:{gpu['index']}", partial(draw, scene, node, gpu), target)
+
+
+def trouble_of(node: Json) -> str | None:
+    if node["state"] in ("up", "drained"):
+        return str(node["detail"]) if node["detail"] else None
+    since = node["stale_since"]
+    age = f"last read {describe.rough(describe.seconds_since(since))} ago" if since else "not read yet"
+    return f"{node['state']}, {age}" + f": {node['detail']}" * bool(node["detail"])
+
+
+def _heading(width: int) -> list[Line]:
+    size = widths(width)
+    figures = f"{'':14}{'UTIL':{size.bar + 6}}{'MEMORY':{size.bar + 8}}{'TREND':{size.trail}} TEMP WATT"
+    who = f"  {'HOLDER':{size.holder}}" + f" {'NAME':{size.name}}" * bool(size.name)
+    return [[(f"{figures}{who}{'HELD':>6}{'LEFT':>7}" + "  NOTE" * bool(size.name), "dim")]]
+
+
+def _node(scene: Scene, node: Json, width: int) -> Line:
+    models = commas(f"{number} × {model}" for model, number in Counter(map(describe.model, node["gpus"])).items())
+    name: Line = [(node["name"], "bold"), ("  ", "")]
+    if trouble := trouble_of(node):
+        return [*name, (trouble, "yellow" if node["state"] in ("up", "drained") else "red")]
+    free = sum(scene.state_of(node, gpu) == "free" for gpu in node["gpus"])
+    return ends([*name, (models, "dim")], [(f"{free} free ", "green")] * bool(free), width)
+
+
+def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> Line:
+    size, state = widths(width), scene.state_of(node, gpu)
+    mark, style = LOOKS[state]
+    busy, used, total, heat = (
+        gpu[key] for key in ("utilization_pct", "memory_used_mib", "memory_total_mib", "temperature_c")
+    )
+    quiet = "dim" if state in ("free", "stale", "drained") else ""
+    is_known = used is not None and total
+    trail = scene.picture.trail(node["name"], gpu["index"])
+    return [
+        (f"{gpu['index']:>2}", "bold"),
+        (" ", ""),
+        (f"{mark} {state}", style),
+        (" " * (9 - len(state)), ""),
+        *bar(None if busy is None else busy / 100, size.bar, quiet or "green"),
+        (f"{describe.figure(busy, '%'):>5} ", quiet),
+        *bar(
+            used / total if is_known else None,
+            size.bar,
+            quiet or ("red" if is_known and used > 0.95 * total else "cyan"),
+        ),
+        (fit((f"{used / 1024:.0f}/{total / 1024:.0f}G" if is_known else "-").rjust(7), 8), quiet),
+        (sparkline(trail, size.trail), "green" if any(trail[-size.trail :]) and state != "stale" else "dim"),
+        (f"{describe.figure(heat, '°C'):>5}", "bold red" if (heat or 0) >= HOT_C else "dim"),
+        (f"{describe.figure(gpu['power_w'], 'W'):>5}  ", "dim"),
+        *_occupant(scene, node, gpu, size, style),
+    ]
+
+
+def _occupant(scene: Scene, node: Json, gpu: Json, size: Widths, style: str) -> Line:
+    lease, detail = scene.picture.holder(gpu), None if gpu["detail"] == node["detail"] else gpu["detail"]
+    if lease is None:
+        is_mixed = len(set(map(describe.model, node["gpus"]))) > 1
+        return [(detail, style.removeprefix("bold reverse "))] if detail else [(describe.model(gpu), "dim")] * is_mixed
+    owner = describe.owner(lease)
+    who = f"#{lease['id']} {owner}" if size.holder >= 15 else owner
+    line: Line = [(fit(who, size.holder), colour_of(owner) + " bold" * scene.picture.is_mine(lease))]
+    line += [(" " + fit(lease["name"] or lease["kind"], size.name), "")] * bool(size.name)
+    line += [(fit(describe.rough(describe.held_s(lease) or 0), 6, right=True), ""), _left(lease)]
+    if not size.name:  # the rest is in the line below the list
+        return line
+    incidents = [each["detail"] for each in lease["incidents"] if each["index"] == gpu["index"]]
+    if alert := next(filter(None, [*incidents, detail, describe.warning(lease), lease["gate_trouble"]]), None):
+        return [*line, (f"  {alert}", "red")]
+    is_first = lease["gpus"][0]["uuid"] == gpu["uuid"]
+    remarks = ["preemptible" * lease["preemptible"], lease["note"]] if is_first else []
+    return [*line, ("  " + commas(filter(None, remarks)), "italic")]
+
+
+def _left(lease: Json) -> tuple[str, str]:
+    end = lease["expires_at"] or lease["stop_at"]
+    if lease["state"] != "running":
+        return {"starting": "  start", "stopping": "   stop"}.get(lease["state"], " " * 7), "yellow"
+    if not end:
+        return "      -", "bold reverse red" if lease["reclaim_at"] else "dim"
+    over = describe.seconds_since(end)
+    style = "bold reverse red" if lease["reclaim_at"] else "red" if over > 0 else ""
+    return " " + fit("+" * (over > 0) + describe.rough(abs(over)), 6, right=True), style

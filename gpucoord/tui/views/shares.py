@@ -1,0 +1,52 @@
+"""Each person's recent use, against their share."""
+
+from collections import Counter
+from functools import partial
+
+from gpucoord.client import describe
+from gpucoord.client.picture import Json
+from gpucoord.client.prospects import moment
+from gpucoord.model.text import names_of
+from gpucoord.tui.lines import Line, colour_of, fit, wrap
+from gpucoord.tui.scene import Page, Row, Scene
+
+EXPLANATION = (
+    "Use is recent GPU-hours and what is held now, among those who hold or wait. "
+    "When GPUs are short, those who are within their share (┃) go first."
+)
+
+
+def page(scene: Scene) -> Page:
+    held: Counter[str] = Counter()
+    for lease in scene.picture.leases:
+        held[describe.owner(lease)] += len(lease["gpus"])
+    waiting = Counter(map(describe.owner, scene.picture.waiting))
+    shares = sorted(scene.picture.shares, key=lambda share: (-share.get("used", -1), -share["gpu_hours"]))
+    rows = [
+        Row(each["user"], partial(_person, scene, each, held[each["user"]], waiting[each["user"]]))
+        for each in shares
+        if scene.shows([each["user"]], ())
+    ]
+    return Page(_heading, rows, *[] if scene.filter else ["Nobody has used a GPU of late."])
+
+
+def _heading(width: int) -> list[Line]:
+    columns = f"{'WHO':16}{'HOLDS':>6}{'WAITS':>6}{'GPU-H':>8}{'USE':>6}{'SHARE':>6}"
+    return [*([(line, "dim")] for line in wrap(EXPLANATION, width)), [], [(columns, "dim")]]
+
+
+def _person(scene: Scene, share: Json, held: int, waiting: int, width: int) -> Line:
+    name = share["user"]
+    line: Line = [
+        (fit(name, 16), colour_of(name) + " bold" * (name == scene.picture.you["name"])),
+        (f"{held or '-':>6}{waiting or '-':>6}{share['gpu_hours']:>8.1f}", ""),
+    ]
+    if "used" not in share:
+        return [*line, (f"{'-':>6}{'-':>6}  holds and waits for nothing", "dim")]
+    room, is_over = max(10, min(60, width - 58)), round(share["used"], 2) > round(share["entitled"], 2)
+    filled, mark = round(share["used"] * room), min(room - 1, round(share["entitled"] * room))
+    cells = [("━", "red" if is_over and at > mark else "green") if at < filled else ("·", "dim") for at in range(room)]
+    cells[mark] = "┃", "bold"
+    boost = next((each for each in scene.picture.boosts if each["user"] in names_of(name)), None)
+    remark = f"boosted until {moment(boost['until'])}" if boost else "over" * is_over
+    return [*line, (f"{share['used']:>6.0%}{share['entitled']:>6.0%}  ", ""), *cells, (f" {remark}", "yellow")]

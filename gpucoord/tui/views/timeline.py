@@ -1,0 +1,139 @@
+"""For each GPU: who has it, who is expected to, and who has booked it."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from rich.cells import cell_len
+
+from gpucoord.client import describe
+from gpucoord.client.picture import Json, Picture
+from gpucoord.client.prospects import moment
+from gpucoord.model.text import count
+from gpucoord.model.units import DAY, HOUR, MINUTE, format_duration
+from gpucoord.tui.lines import Line, clean, colour_of, ends, length
+from gpucoord.tui.scene import LOOKS, Page, Row, Scene, Target
+from gpucoord.tui.views.gpus import rows_by_node
+from gpucoord.tui.views.queue import start_of
+
+SPANS_S = (5 * MINUTE, 20 * MINUTE, HOUR, 4 * HOUR, 12 * HOUR, DAY, 3 * DAY, 7 * DAY, 30 * DAY)
+TICKS_S = (MINUTE, 5 * MINUTE, 15 * MINUTE, 30 * MINUTE, HOUR, 2 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 2 * DAY, 7 * DAY)
+MARGIN, TICK_ROOM, HEADING = 5, 11, 5
+HELD, EXPECTED, BOOKED = " ", "░", "╱"  # noqa: RUF001
+
+
+class Stretch(NamedTuple):
+    start: float  # seconds from now
+    end: float
+    fill: str
+    label: str
+    style: str
+
+
+def fitting_span(picture: Picture) -> float:
+    """The shortest that shows most of what is known to come."""
+    moments = (lease["eta"] or lease["booked_at"] or lease.get("expected_end") for lease in picture.leases)
+    ahead = sorted(_from_now(each) for each in moments if each) or [HOUR]
+    return next((span for span in SPANS_S if span >= 1.1 * ahead[len(ahead) * 3 // 4]), SPANS_S[-1])
+
+
+def page(scene: Scene, can_zoom: bool = True) -> Page:
+    coming = defaultdict(list)
+    for lease in (*scene.picture.waiting, *scene.picture.booked):
+        for uuid in lease["expected_gpus"]:
+            coming[uuid].append(lease)
+    rows = list(rows_by_node(scene, partial(_lane, coming)))
+    for lease in filter(scene.shows_lease, scene.picture.booked):
+        rows.append(Row(f"#{lease['id']}", partial(_booking, lease), Target(lease=lease["id"])))
+    return Page(partial(_heading, scene, can_zoom), rows)
+
+
+def _heading(scene: Scene, can_zoom: bool, width: int) -> list[Line]:
+    soonest: Line = [("You can get: ", "bold")] if scene.soonest else []
+    for each in scene.soonest:
+        when = "now" if each["now"] else start_of(each["eta"])
+        soonest += [(f"{count(each['gpus'], 'GPU')} ", ""), (f"{when}   ", "bold green" if each["now"] else "bold")]
+    legend = [(" held ", "reverse"), (f"  {EXPECTED * 3} expected  {BOOKED * 3} booked  ▸ no known end", "dim")]
+    zoom = [(f"the next {format_duration(scene.span_s)}{'; + - zoom' * can_zoom} ", "dim")]
+    return [soonest, ends(legend, zoom, width), [(" " * MARGIN + _axis(scene.span_s, width - MARGIN), "dim")]]
+
+
+def _axis(span_s: float, width: int) -> str:
+    now, axis = time.time(), "now"
+    step = next((each for each in TICKS_S if each / span_s * width >= TICK_ROOM), TICKS_S[-1])
+    pattern = "%H:%M" if span_s <= DAY else "%a %H:%M" if step < DAY else "%b %d"
+    first = -(now + time.localtime(now).tm_gmtoff) % min(step, DAY)
+    for number in range(int(span_s / step) + 1):
+        seconds = first + number * step
+        column, label = int(seconds / span_s * width), time.strftime(f"▏{pattern}", time.localtime(now + seconds + 1))
+        if len(axis) < column <= width - len(label):
+            axis = axis.ljust(column) + label
+    return axis
+
+
+def _lane(coming: Mapping[str, list[Json]], scene: Scene, node: Json, gpu: Json, width: int) -> Line:
+    mark, style = LOOKS[scene.state_of(node, gpu)]
+    room, lane = width - MARGIN, Line()
+    stretches = sorted(_stretches(scene, node, gpu, coming.get(gpu["uuid"], [])))
+    for number, each in enumerate(stretches):
+        drawn = length(lane)
+        # What is held gives way to what comes next, but none is too short to be seen.
+        end = min(each.end, stretches[number + 1].start) if each.start == 0 and stretches[number + 1 :] else each.end
+        first = max(drawn, int(each.start / scene.span_s * room))
+        cells = min(room, max(first + 1, round(min(1, end / scene.span_s) * room))) - first
+        if cells > 0:
+            lane += [("·" * (first - drawn), "dim"), (_drawn(each, cells, end == math.inf), each.style)]
+    return [
+        (f"{gpu['index']:>2}", "bold"),
+        (" ", ""),
+        (mark, style),
+        (" ", ""),
+        *lane,
+        ("·" * (room - length(lane)), "dim"),
+    ]
+
+
+def _drawn(stretch: Stretch, cells: int, is_open: bool) -> str:
+    """With as many whole words of its label as leave some of its fill to be seen."""
+    words = clean(stretch.label).split()[:12]
+    while words and cell_len(" ".join(words)) + 3 > cells:
+        words.pop()
+    text = ("▏" if stretch.fill == HELD else stretch.fill) + " ".join(words) + " " * bool(words)
+    text += stretch.fill * (cells - cell_len(text))
+    return text[:-1] + "▸" if is_open else text
+
+
+def _stretches(scene: Scene, node: Json, gpu: Json, coming: list[Json]) -> Iterator[Stretch]:
+    if holder := scene.picture.holder(gpu):
+        end = max(0, _from_now(holder["expected_end"]))
+        yield Stretch(0, end, HELD, _label(holder), f"reverse {colour_of(describe.owner(holder))}")
+    elif (state := scene.state_of(node, gpu)) != "free":
+        yield Stretch(0, math.inf, "╌", f"{state}: {gpu['detail']}" if gpu["detail"] else state, LOOKS[state][1])
+    for lease in coming:
+        start, fill = _from_now(lease["eta"] or lease["booked_at"]), BOOKED if lease["booked_at"] else EXPECTED
+        colour = colour_of(describe.owner(lease))
+        if start < scene.span_s:
+            yield Stretch(max(start, 1e-3), _from_now(lease["expected_end"]), fill, _label(lease), colour)
+
+
+def _booking(lease: Json, width: int) -> Line:
+    window = (
+        f"{count(lease['gpu_count'], 'GPU')} from {moment(lease['booked_at'])} for {format_duration(lease['time_s'])}"
+    )
+    return [
+        ("Booked", "bold"),
+        (f" {_label(lease)}", colour_of(describe.owner(lease))),
+        (f"  {window}  ", ""),
+        (lease["reason"] or "", "dim"),
+    ]
+
+
+def _label(lease: Json) -> str:
+    return f"#{lease['id']} {describe.owner(lease)} {lease['name'] or lease['kind']}"
+
+
+def _from_now(moment: str | None) -> float:
+    return -describe.seconds_since(moment) if moment else math.inf

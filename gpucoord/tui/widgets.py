@@ -1,0 +1,172 @@
+"""The two widgets of the screen. Each draws only the lines in sight, and repaints only those that differ."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from rich.segment import Segment
+from rich.style import Style
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.geometry import Region, Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+from textual.widget import Widget
+
+from gpucoord.tui.lines import Line, clean, cut
+from gpucoord.tui.scene import Page, Target
+
+ACTION = " @"  # in a style: what follows is the app's action for a click there
+
+
+def strip_of(line: Line, width: int) -> Strip:
+    segments = [Segment(clean(text[: 4 * width]), _style(style)) for text, style in line if text]
+    return Strip(segments).adjust_cell_length(width, Style())
+
+
+def _style(words: str) -> Style:
+    style, _, action = words.partition(ACTION)
+    return Style.parse(style) + Style.from_meta({"action": action}) if action else Style.parse(style)
+
+
+class Lines(Widget):
+    """A bar, or any text that does not scroll."""
+
+    def __init__(self, draw: Callable[[int], list[Line]], id: str | None = None) -> None:
+        super().__init__(id=id)
+        self._draw_lines, self._shown = draw, list[Line]()
+
+    def redraw(self) -> None:
+        before, self._shown = self._shown, self._draw_lines(self.size.width or self.app.size.width)
+        if before != self._shown:
+            self.refresh(layout=len(before) != len(self._shown))
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        self._shown = self._draw_lines(width)
+        return len(self._shown)
+
+    def render_line(self, y: int) -> Strip:
+        return strip_of(self._shown[y] if y < len(self._shown) else [], self.size.width)
+
+    async def on_click(self, event: events.Click) -> None:
+        if action := event.style.meta.get("action"):
+            await self.app.run_action(action, self.screen)
+
+
+class Rows(ScrollView):
+    """A page, with a selection that follows its row through updates."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)"),
+        Binding("down,j", "move(1)"),
+        Binding("pageup", "turn(-1)"),
+        Binding("pagedown", "turn(1)"),
+        Binding("home,g", "move(-999999)"),
+        Binding("end,G", "move(999999)"),
+    ]
+
+    class Moved(Message):
+        pass
+
+    def __init__(self, id: str, selects: bool = True) -> None:
+        super().__init__(id=id)
+        self.can_focus = self._selects = selects
+        self.is_current = False  # whether its selection is the one that deeds apply to
+        self.page, self._at = Page(lambda width: [], [], ""), 0
+        self._heading: list[Line] = []
+        self._painted: dict[int, Line] = {}
+
+    @property
+    def key(self) -> str | None:
+        return self.page.rows[self._at].key if self.page.rows else None
+
+    @property
+    def target(self) -> Target:
+        return self.page.rows[self._at].target if self.page.rows else Target()
+
+    @property
+    def wanted_height(self) -> int:
+        return len(self._heading) + max(1, len(self.page.rows))
+
+    @property
+    def width(self) -> int:
+        """Less the selection's mark."""
+        return max(10, (self.size.width or self.app.size.width) - 2)
+
+    def show(self, page: Page, key: str | None = None, from_top: bool = False) -> None:
+        """A selection whose row has gone stays at its place, and one on the newest event stays on the newest."""
+        was_at, key = self._at, key or (None if from_top or self._stays_on_top else self.key)
+        found = next((at for at, row in enumerate(page.rows) if row.key == key), 0 if from_top else was_at)
+        self.page, self._at = page, max(0, min(found, len(page.rows) - 1))
+        self._heading = page.heading(self.width)
+        self.virtual_size = Size(0, self.wanted_height)
+        if from_top:
+            self.scroll_to(y=0, animate=False, immediate=True)
+            self.call_after_refresh(self._reveal)
+        elif self._at != was_at and self.scroll_offset.y:
+            self.scroll_to(y=self.scroll_offset.y + self._at - was_at, animate=False, immediate=True)
+        for y, line in list(self._painted.items()):
+            if y < self.size.height and line != self._line(y):
+                self.refresh(Region(0, y, self.size.width, 1))
+
+    def select(self, at: int) -> None:
+        self._at = max(0, min(at, len(self.page.rows) - 1))
+        self._reveal()
+        self.refresh()
+        self.post_message(self.Moved())
+
+    def render_line(self, y: int) -> Strip:
+        self._painted[y] = self._line(y)
+        return strip_of(self._painted[y], self.size.width)
+
+    def action_move(self, steps: int) -> None:
+        if self._selects:
+            self.select(self._at + steps)
+        else:
+            self.scroll_to(y=self.scroll_offset.y + steps, animate=False, immediate=True)
+
+    def action_turn(self, pages: int) -> None:
+        self.action_move(pages * self._room)
+
+    async def on_click(self, event: events.Click) -> None:
+        offset = event.get_content_offset(self)
+        at = offset.y - len(self._heading) if offset else -1
+        if self._selects and 0 <= at < len(self.page.rows) - self.scroll_offset.y:
+            self.select(at + self.scroll_offset.y)
+            if event.chain == 2:
+                await self.app.run_action("details", self.screen)
+
+    def on_resize(self) -> None:
+        self._heading = self.page.heading(self.width)
+        self._reveal()
+
+    def on_focus(self) -> None:
+        self.refresh()
+        self.post_message(self.Moved())
+
+    def on_blur(self) -> None:
+        self.refresh()
+
+    @property
+    def _stays_on_top(self) -> bool:
+        return self._at == 0 and (self.key or "").startswith("event ")
+
+    @property
+    def _room(self) -> int:
+        return max(1, self.size.height - len(self._heading))
+
+    def _reveal(self) -> None:
+        if self._selects and self.size.height:
+            top = min(max(self.scroll_offset.y, self._at - self._room + 1), max(0, self._at - (self._room > 1)))
+            self.scroll_to(y=top, animate=False, immediate=True)
+
+    def _line(self, y: int) -> Line:
+        if y < len(self._heading):
+            return [(" ", ""), *self._heading[y]]
+        at = y - len(self._heading) + self.scroll_offset.y
+        if at >= len(self.page.rows):
+            return [(f" {self.page.if_empty}", "dim")] * (at == 0)
+        line = cut(self.page.rows[at].draw(self.width), self.width)
+        if not (self._selects and at == self._at and self.is_current):
+            return [(" ", ""), *line]
+        return [("▸", "bold"), (line[0][0], "bold reverse"), *line[1:]]
