@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from textual.app import App, SystemCommand
+from textual.app import SystemCommand
 from textual.screen import Screen
 
 from gpucoord.client.watch import Watch
 from gpucoord.tui.board import Board
 from gpucoord.tui.commands import COMMANDS
+from gpucoord.tui.typeahead import OrderlyApp
 
 
-class Top(App[None]):
+class Top(OrderlyApp):
     CSS_PATH = "top.tcss"
     ALLOW_SELECT = False
 

@@ -20,8 +20,8 @@ def top(scene: Scene, view: str, outage: Outage | None, width: int) -> list[Line
     states = Counter(scene.state_of(node, gpu) for node in picture.nodes for gpu in node["gpus"])
     summary: Line = [(f" {states['free']} of {states.total()} free", "bold green" if states["free"] else "bold")]
     summary += [(f"  {len(picture.waiting)} waiting", "bold yellow")] * queue.is_in_use(picture)
-    for state in filter(states.get, WORTH_COUNTING):
-        summary += [("  ", ""), (f"{LOOKS[state][0]} {states[state]} {state}", LOOKS[state][1])]
+    counts = _counts(states, with_words=True)
+    summary += counts if length(summary + counts) <= width else _counts(states, with_words=False)
     tabs: Line = [(" ", "")]
     for each in VIEWS:
         style = "bold reverse" if view in each.action else "none"
@@ -47,6 +47,14 @@ def keys(scene: Scene, target: Target, width: int) -> list[Line]:
     return [
         [part for each in commands for part in _key(each, each not in DEEDS or not why_not(each.name, scene, target))]
     ]
+
+
+def _counts(states: Counter[str], with_words: bool) -> Line:
+    line = Line()
+    for state in filter(states.get, WORTH_COUNTING):
+        mark, style = LOOKS[state]
+        line += [("  ", ""), (f"{mark} {states[state]}" + f" {state}" * with_words, style)]
+    return line
 
 
 def _key(command: Command, is_possible: bool) -> Line:

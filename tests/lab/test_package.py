@@ -33,6 +33,7 @@ def test_the_wheel_plays_the_demo_outside_the_checkout_and_leaves_nothing(tmp_pa
     # The dependencies come from here, so that the test needs no network. The checkout does not.
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert (packages / "gpucoord/tui/top.tcss").exists()
     home = tmp_path / "home"
     home.mkdir()
 
@@ -52,6 +53,10 @@ def test_on_a_terminal_the_demo_is_a_shell_and_cleans_up_if_that_is_closed(lab):
     terminal = lab.terminal()
     terminal.type("gpu demo")
     terminal.shows("[demo] node01")
+    terminal.type("gpu top --filter user:bob")
+    terminal.shows("finetune")
+    terminal.press("q")
+    terminal.wait_for_prompt()
     terminal.type("gpu run -g 2 -- python train.py 600")
     lab_root = re.search(r"/tmp/gpulab-\w+", terminal.shows("step 1/600"))[0]
     assert leftovers(lab_root)

@@ -134,9 +134,8 @@ def test_in_a_real_terminal_it_reserves_attaches_comes_back_and_leaves_cleanly(c
     terminal = cluster.terminal({"NO_COLOR": "1"}, rows=24)
     terminal.type("gpu top; echo left-$?")
     terminal.shows("6 of 6 free")
-    terminal.press("r")
-    terminal.shows("Starts now")
-    terminal.press("Tab", "Tab", "n2", "Tab", "Tab", "训练 🚀", "Enter")
+    terminal.press("/", "node:n2", "Enter", "r", "Tab", "Tab", "n2", "Tab", "Tab", "训练 🚀", "Enter")  # all at once
+    terminal.shows("filter: node:n2")
     terminal.shows("#1 shell  训练 🚀")
     assert not re.search(r"\x1b\[[0-9;]*\b3[1-8]\b", terminal.screen("-e"))
     terminal.press("a")

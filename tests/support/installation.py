@@ -38,10 +38,12 @@ def shared_installation():
         yield f"{folder}/bin/python"
 
 
-def _dependencies(name, found):
+def _dependencies(name, found, extras=()):
     for requirement in map(Requirement, metadata.requires(name) or ()):
-        is_needed = not requirement.marker or requirement.marker.evaluate({"extra": ""})
+        is_needed = not requirement.marker or any(
+            requirement.marker.evaluate({"extra": each}) for each in ("", *extras)
+        )
         if is_needed and requirement.name not in (*found, "pip", "setuptools"):
             found[requirement.name] = metadata.distribution(requirement.name)
-            _dependencies(requirement.name, found)
+            _dependencies(requirement.name, found, requirement.extras)
     return found

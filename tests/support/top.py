@@ -42,6 +42,7 @@ class Driver:
 
     def press(self, *keys):
         self.on_screen(lambda: self._pilot.press(*keys))
+        self.on_screen(self.app.typed.join)
 
     def type(self, text):
         self.press(*text)

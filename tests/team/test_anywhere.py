@@ -57,6 +57,21 @@ def answer_prompts(terminal, line):
     return answered
 
 
+def test_top_from_a_laptop_follows_my_log_and_leaves_others_leases_alone(remote):
+    bob = remote.laptop
+    bob.join()
+    remote.ann.hold("--on", "n1", "--name", "hers")
+    bob.detach("run", "--on", "n2", "--chdir", "/", "--", "sh", "-c", "echo from-$(whoami); sleep 600")
+    terminal = bob.terminal(rows=24)
+    terminal.type("gpu top")
+    terminal.shows("1 of 3 free")
+    terminal.press("Down", "x")
+    terminal.shows("and you")
+    terminal.press("m", "End", "Enter")
+    terminal.shows(f"from-{bob.name}")
+    assert [lease["state"] for lease in bob.status()["leases"]] == ["running", "running"]
+
+
 def test_from_a_laptop_behind_a_bastion(remote):
     bob = remote.laptop
     assert "gpu join" in bob.gpu("status", code=69).stderr

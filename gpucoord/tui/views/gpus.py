@@ -25,7 +25,7 @@ class Widths(NamedTuple):
 def widths(total: int) -> Widths:
     """What is left after these goes to the note."""
     if total < 100:
-        return Widths(4, 5, max(6, total - 66), 0)
+        return Widths(4, 5, max(6, total - 67), 0)
     if total < 125:
         return Widths(5, 8, 15, 12)
     return Widths(6, 12, 18, 14) if total < 165 else Widths(10, 30, 20, 18)
@@ -55,7 +55,7 @@ def trouble_of(node: Json) -> str | None:
 
 def _heading(width: int) -> list[Line]:
     size = widths(width)
-    figures = f"{'':14}{'UTIL':{size.bar + 6}}{'MEMORY':{size.bar + 8}}{'TREND':{size.trail}} TEMP WATT"
+    figures = f"{'':15}{'UTIL':{size.bar + 6}}{'MEMORY':{size.bar + 8}}{'TREND':{size.trail}} TEMP WATT"
     who = f"  {'HOLDER':{size.holder}}" + f" {'NAME':{size.name}}" * bool(size.name)
     return [[(f"{figures}{who}{'HELD':>6}{'LEFT':>7}" + "  NOTE" * bool(size.name), "dim")]]
 
@@ -82,7 +82,7 @@ def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> Line:
         (f"{gpu['index']:>2}", "bold"),
         (" ", ""),
         (f"{mark} {state}", style),
-        (" " * (9 - len(state)), ""),
+        (" " * (10 - len(state)), ""),
         *bar(None if busy is None else busy / 100, size.bar, quiet or "green"),
         (f"{describe.figure(busy, '%'):>5} ", quiet),
         *bar(

@@ -20,6 +20,8 @@ def page(scene: Scene) -> Page:
     held: Counter[str] = Counter()
     for lease in scene.picture.leases:
         held[describe.owner(lease)] += len(lease["gpus"])
+    for gpu in (gpu for node in scene.picture.nodes for gpu in node["gpus"] if gpu["state"] == "unleased"):
+        held.update({each["user"] for each in gpu["processes"]})
     waiting = Counter(map(describe.owner, scene.picture.waiting))
     shares = sorted(scene.picture.shares, key=lambda share: (-share.get("used", -1), -share["gpu_hours"]))
     rows = [
