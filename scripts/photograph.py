@@ -14,7 +14,7 @@ from gpucoord.demo.lab import Lab
 from gpucoord.demo.team import SimulatedTeam
 from tests.support.terminal import Terminal
 
-COLUMNS, ROWS = 124, 24
+COLUMNS, ROWS = 128, 24
 COLOURS = ["1c1f26", "f07178", "8fce7d", "e8c268", "6cb2f7", "c99af0", "62cfd6", "d6dae2"]
 PALETTE = [tuple(bytes.fromhex(colour)) for colour in COLOURS]
 
@@ -25,7 +25,8 @@ def capture():
         with SimulatedTeam(lab):
             terminal = Terminal(lab.root, lab.user_env("node01"), lab.project, "gpu top", COLUMNS, ROWS)
             terminal.shows("Queue")
-            terminal.shows("Queue: 4 requests")
+            terminal.shows("#6 ")
+            terminal.shows("◐ idle")
             terminal.press("Down")
             terminal.shows("▸ 0")
             return terminal.tmux("capture-pane", "-p", "-e")
