@@ -47,15 +47,6 @@ def fill_half(lab):
             lab.work_by_hand(name, index)
 
 
-def laptop(lab):
-    """The environment of a machine that has joined, and has no socket of the coordinator's: only ssh."""
-    home = lab.root / "laptop/home"
-    home.mkdir(parents=True)
-    env = lab.env | lab.login_env("laptop", home) | {"GPUCOORD_CLUSTER": f"{lab.root.name}-laptop"}
-    lab.gpu("join", "-y", lab.status()["coordinator"]["address"], "--ssh", next(iter(lab.nodes)), env=env)
-    return env
-
-
 def main():
     compileall.compile_dir(Path(gpucoord.__file__).parent, quiet=1)  # as pip does for gpustat
     with tempfile.TemporaryDirectory() as folder, Cluster(sys.executable, build_nvml(folder)) as lab:
@@ -63,7 +54,7 @@ def main():
         lab.gpu("init", *lab.nodes)
         fill_half(lab)
         status, gpustat = [BIN / "gpu", "status"], [BIN / "gpustat", "--version"]
-        commands = {"gpu": (status, lab.env), "remote": (status, laptop(lab)), "gpustat": (gpustat, lab.env)}
+        commands = {"gpu": (status, lab.env), "remote": (status, lab.laptop()), "gpustat": (gpustat, lab.env)}
         seconds = median_seconds(commands)
         pid = lab.status()["coordinator"]["pid"]
         before = cpu_seconds(pid)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from gpucoord.cli import queue_board
 from gpucoord.cli.terminal import Cell, clip, paint, table, wrap
 from gpucoord.client import describe
 from gpucoord.model.text import commas, count
+from gpucoord.model.units import format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +34,14 @@ def draw(status: Json) -> list[str]:
         last_gpus = {lease_id: gpu for gpu in node["gpus"] for lease_id in gpu["leases"]}
         for gpu in node["gpus"]:
             lines.append(next(rows))
-            notes = [leases[each]["note"] for each in gpu["leases"] if last_gpus[each] is gpu]
+            lines += table(
+                [[_holder(leases[each])] for each in gpu["leases"]] * (len(gpu["leases"]) > 1), indent="     "
+            )
+            notes = [
+                leases[each]["note"]
+                for each in gpu["leases"]
+                if last_gpus[each] is gpu and not leases[each].get("member_of")
+            ]
             lines += table([[("└ " + note, "dim")] for note in notes if note], indent="     ")
             for warning in _warnings(node["name"], gpu["index"], status["leases"]):
                 lines += wrap(warning, "     ", "red")
@@ -49,7 +55,9 @@ def draw(status: Json) -> list[str]:
             lines += wrap(f"#{lease['id']} is {notice}", "", "yellow")
     lines += queue_board.draw(status)
     free = sum(gpu["state"] == "free" for gpu in gpus)
-    return [*lines, "", f"{free} of {count(len(gpus), 'GPU')} free"]
+    split = {(node["name"], gpu.get("mig_of")) for node in status["nodes"] for gpu in node["gpus"]}
+    total = sum((node["name"], gpu["index"]) not in split for node in status["nodes"] for gpu in node["gpus"])
+    return [*lines, "", f"{free} of {count(total, 'GPU')} free"]
 
 
 def draw_alone(node: Json) -> list[str]:
@@ -68,7 +76,7 @@ def _warnings(node: str, index: int, leases: list[Json]) -> list[str]:
 
 
 def _heading(node: Json) -> list[str]:
-    models = commas(f"{number} × {model}" for model, number in Counter(map(describe.model, node["gpus"])).items())
+    models = describe.models(node)
     state = (
         "" if node["state"] == "up" else "  " + paint(node["state"], "yellow" if node["state"] == "drained" else "red")
     )
@@ -77,11 +85,11 @@ def _heading(node: Json) -> list[str]:
 
 
 def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
-    is_mixed = len(set(map(describe.model, node["gpus"]))) > 1
     rows: list[list[Cell]] = []
     for gpu in node["gpus"]:
         used, total, heat = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu["temperature_c"]
-        about = [_holder(leases[lease_id]) for lease_id in gpu["leases"]]
+        holders = [leases[lease_id] for lease_id in gpu["leases"]]
+        about = [_shared(holders)] if len(holders) > 1 else list(map(_holder, holders))
         if gpu["detail"] not in (None, node["detail"]):
             about.insert(0, gpu["detail"])
         quiet = "dim" if gpu["state"] == "free" else ""
@@ -93,15 +101,20 @@ def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
                 ("-" if used is None or total is None else f"{used / 1024:.1f}/{total / 1024:.0f}G", quiet),
                 (describe.figure(heat, "°C"), "red" if (heat or 0) >= HOT_C else "dim"),
                 (describe.figure(gpu["power_w"], "W"), "dim"),
-                "  ".join([f"[{describe.model(gpu)}]"] * is_mixed + about),
+                "  ".join([f"[{kind}]" for kind in [describe.what_sets_apart(gpu, node)] if kind] + about),
             ]
         )
     return rows
 
 
+def _shared(leases: list[Json]) -> str:
+    return f"{len(leases)} shares, {format_size(sum(lease['share_mib'] for lease in leases))} in all"
+
+
 def _holder(lease: Json) -> str:
     held = commas(filter(None, [describe.rough(describe.held_s(lease) or 0), describe.time_left(lease)]))
     name = clip(lease["name"] or lease["kind"], 16)
+    held += f", {format_size(lease['share_mib'])} share" if lease.get("share_mib") else ""
     held += ", preemptible" * lease.get("preemptible", False)
     state = None if lease["state"] == "running" else lease["state"]
     return f"#{lease['id']} {describe.owner(lease)} {name} ({state or held})"

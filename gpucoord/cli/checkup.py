@@ -83,7 +83,7 @@ def check_running(connection: Connection) -> Iterator[Finding]:
             yield from _check_access(connection, routes[node["name"]], standing.get(node["name"], {}))
     silent = {node["name"] for node in status["nodes"] if node["state"] not in ("up", "drained")}
     for lease in status["leases"]:
-        if lease["gpus"] and lease["gpus"][0]["node"] in silent:
+        if any(gpu["node"] in silent for gpu in lease["gpus"]):
             fix = f"if that node is gone for good: gpu release --force {lease['id']}"
             yield Finding("warning", f"lease {lease['id']}", "kept, though its node does not answer", fix)
         elif lease.get("gate_trouble"):

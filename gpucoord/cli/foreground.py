@@ -15,6 +15,7 @@ from gpucoord.client import describe
 from gpucoord.client.login import NodeLost
 from gpucoord.client.output import copy_output
 from gpucoord.client.tracker import Tracker
+from gpucoord.client.tunnel import tunnel_to
 from gpucoord.model.errors import GpuError
 from gpucoord.nodes.payload import wire
 
@@ -23,24 +24,13 @@ def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     """Returns the job's exit code. If our terminal is lost we die, and the job goes on."""
     if tracker.lease["expires_at"] and not tracker.lease["strict"]:
         relay_warnings(tracker.id)
-    while True:
-        received, record = _follow(tracker, keyboard)
-        if record.get("outcome") != "preempted":
-            break
-        raise_on_interrupt()
-        with withdrawn_if_interrupted(tracker):
-            if received:
-                raise Interrupted(received[0])
-            say(f"lease {tracker.id} was preempted, and starts again when there is room")
-            tracker.wait_for_restart(record["attempt"])
-        if not tracker.lease["gpus"] or tracker.files["attempt"] == record["attempt"]:
-            break
-
+    with tunnel_to(tracker, say):
+        received, record = _follow_each_start(tracker, keyboard)
     tracker.catch_up(lambda: False)  # so that the next command sees it ended
     # As a shell would, tell of a crash or the OOM killer, and not of a Ctrl-C.
     if tracker.ended and (tracker.lease["reason"] or tracker.lease["signal"] not in (None, signal.SIGINT)):
         say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
-    if record.get("exit_code") is None:
+    if record.get("exit_code") is None or (len(tracker.nodes) > 1 and not (received or keyboard.saw_ctrl_c)):
         return exit_code_of(tracker.lease)
     keyboard.consume(record["input_read"])
     if record["signal"] == signal.SIGINT and (received or keyboard.saw_ctrl_c):
@@ -51,6 +41,21 @@ def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     if record["lost_bytes"] and not record["exit_code"]:
         raise GpuError("the job succeeded, but its output here is incomplete: free some disk on the node")
     return int(record["exit_code"])
+
+
+def _follow_each_start(tracker: Tracker, keyboard: Keyboard) -> tuple[list[int], dict[str, Any]]:
+    while True:
+        received, record = _follow(tracker, keyboard)
+        raise_on_interrupt()
+        with withdrawn_if_interrupted(tracker):
+            if not tracker.starts_again(record, record["attempt"]):
+                return received, record
+            if received:
+                raise Interrupted(received[0])
+            say(f"lease {tracker.id} {describe.cut_short(tracker.lease)}, and starts again when there is room")
+            tracker.wait_for_restart(record["attempt"])
+        if not tracker.lease["gpus"] or tracker.files["attempt"] == record["attempt"]:
+            return received, record
 
 
 def _follow(tracker: Tracker, keyboard: Keyboard) -> tuple[list[int], dict[str, Any]]:

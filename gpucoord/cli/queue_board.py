@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from gpucoord.cli.terminal import Cell, clip, paint, table, wrap
 from gpucoord.client import describe
 from gpucoord.client.prospects import expected_start, moment
-from gpucoord.model.text import commas, count
+from gpucoord.model.text import commas
 from gpucoord.model.units import format_duration
 
 TYPE_CHECKING = False
@@ -18,8 +20,12 @@ MOST_ROWS = 20
 def draw(status: Json) -> list[str]:
     queued = [lease for lease in status["leases"] if lease["state"] == "queued"]
     booked = [lease for lease in queued if lease.get("booked_at") and not lease["position"]]
-    waiting = sorted((lease for lease in queued if lease not in booked), key=lambda lease: lease["position"] or 0)
+    sweeps = [lease for lease in status["leases"] if lease.get("sweep")]
+    others = [lease for lease in queued if lease not in booked and not lease.get("sweep")]
+    waiting = sorted(others, key=lambda lease: lease["position"] or math.inf)
     lines = []
+    if sweeps:
+        lines += ["", paint("Sweeps", "bold"), *_with_reasons(sweeps, list(map(_sweep_row, sweeps[:MOST_ROWS])))]
     if waiting:
         since = status.get("contended_since")
         lines += ["", paint("Waiting", "bold") + (paint(f"  contended since {moment(since)}", "dim") if since else "")]
@@ -37,13 +43,19 @@ def draw(status: Json) -> list[str]:
 def _waiting_row(lease: Json) -> list[Cell]:
     tier = lease.get("tier")
     return [
-        f"{lease['position'] or '?'}.",
+        f"{lease['position']}." if lease["position"] else "",
         *_who_and_what(lease),
         f"for {describe.rough(describe.seconds_since(lease['submitted_at']))}",
-        f"start {expected_start(lease['eta'])}",
+        f"start {expected_start(lease['eta'])}" if lease["position"] else "",
         ("" if tier in (None, "within_share") else str(tier).replace("_", " "), "dim"),
         lease["note"] or "",
     ]
+
+
+def _sweep_row(lease: Json) -> list[Cell]:
+    number, owner, _, name = _who_and_what(lease)
+    place = f"next is number {lease['position']} in line" if lease["position"] else ""
+    return [number, owner, name, describe.progress(lease), (place, "dim"), lease["note"] or ""]
 
 
 def _booked_row(lease: Json) -> list[Cell]:
@@ -53,7 +65,7 @@ def _booked_row(lease: Json) -> list[Cell]:
 
 def _who_and_what(lease: Json) -> list[Cell]:
     name = clip(lease["name"] or lease["kind"], 16)
-    return [f"#{lease['id']}", describe.owner(lease), count(lease["gpu_count"], "GPU"), name]
+    return [f"#{lease['id']}", describe.owner(lease), describe.wants(lease), name]
 
 
 def _with_reasons(leases: list[Json], rows: list[list[Cell]]) -> list[str]:

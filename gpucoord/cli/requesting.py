@@ -9,10 +9,11 @@ from gpucoord.client import describe
 from gpucoord.client.prospects import advice_lines
 from gpucoord.client.submission import Submission
 from gpucoord.client.tracker import Tracker
+from gpucoord.client.tunnel import ssh_line
 from gpucoord.model.errors import GpuError, NoRoom
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.text import count, printable
-from gpucoord.model.units import format_duration
+from gpucoord.model.units import format_duration, format_size
 
 
 def report_dry_run(submission: Submission, as_json: bool) -> int:
@@ -33,10 +34,30 @@ def report_dry_run(submission: Submission, as_json: bool) -> int:
     return NoRoom.exit_code if not gpus and submission.request.wait_s == 0 else 0
 
 
+def submit(submission: Submission) -> Tracker:
+    """And say at once what holds wherever and whenever it starts."""
+    tracker, request = submission.submit(say), submission.request
+    if tracker.is_sweep:
+        size = count(tracker.lease["sweep"]["members"], "member") + f", {request.at_once} at a time" * bool(
+            request.at_once
+        )
+        say(f"sweep {tracker.id} has {size}. See `gpu show {tracker.id}` and `gpu logs {tracker.id}`")
+        for line in _terms_ahead(request):
+            say(f"for each: {line}")
+    _tell_of_max_time(f"lease {tracker.id}", tracker.lease)
+    if request.restart:
+        times = count(submission.outlook["restart_limit"], "time")
+        say(f"it is restarted after a crash or a lost node, and moved off a failed GPU, up to {times} in a row")
+    if request.snapshot:
+        from gpucoord.client.freezing import name_after
+
+        say(f"it runs in a frozen copy, where its new files go too: {name_after(tracker.id, request.snapshot)}")
+    return tracker
+
+
 def submit_and_leave(submission: Submission, as_json: bool) -> int:
     """For -d: print the id once it has started or is known to be waiting."""
-    tracker = submission.submit(say)
-    _tell_of_max_time(f"lease {tracker.id}", tracker.lease)
+    tracker = submit(submission)
     with withdrawn_if_interrupted(tracker):
         if submission.request.wait_s == 0:
             tracker.wait_for(lambda: tracker.state != "queued")
@@ -46,11 +67,17 @@ def submit_and_leave(submission: Submission, as_json: bool) -> int:
         _confirm_booking(tracker, submission)
     elif tracker.state == "queued":
         say(f"lease {tracker.id} waits, and will start by itself: {tracker.lease['reason']}")
-        for line in (*advice_lines(tracker.lease, tracker.advice()["offers"]), *_terms_ahead(submission.request)):
+        terms = [] if tracker.is_sweep else _terms_ahead(submission.request)
+        terms += [f"once it has started, `gpu logs {tracker.id} -f` opens a tunnel to its port"] * bool(
+            submission.request.port
+        )
+        for line in (*advice_lines(tracker.lease, tracker.advice()["offers"]), *terms):
             say(line)
         _tell_of_other_directories(submission.other_directories)
-    else:
+    elif not tracker.is_sweep:
         _announce(tracker, submission)
+        if port := submission.request.port:
+            say(f"for a tunnel, keep `gpu logs {tracker.id} -f` running, or: {ssh_line(tracker.node(), port)}")
     if as_json:
         print_json(tracker.lease)
     else:
@@ -58,10 +85,7 @@ def submit_and_leave(submission: Submission, as_json: bool) -> int:
     return 0
 
 
-def submit_and_wait(submission: Submission) -> Tracker:
-    """For the foreground: returns once it has started."""
-    tracker = submission.submit(say)
-    _tell_of_max_time(f"lease {tracker.id}", tracker.lease)
+def wait_for_start(tracker: Tracker, submission: Submission) -> Tracker:
     with withdrawn_if_interrupted(tracker):
         tracker.wait_for_start()
         if submission.request.kind is not Kind.JOB or _has_news(tracker, submission):
@@ -79,9 +103,11 @@ def _announce(tracker: Tracker, submission: Submission) -> None:
         terms += "; after that it is stopped if somebody needs its GPUs" * _may_be_stopped_in_overtime(request)
     elif request.kind is not Kind.JOB:
         terms = f", until released or empty for {format_duration(submission.outlook['empty_limit_s'])}"
-    say(f"lease {tracker.id} has {describe.place(gpus)}{terms}")
-    node = gpus[0]["node"]
-    _tell_of_other_directories({name: path for name, path in submission.other_directories.items() if name == node})
+    share = f"{format_size(request.share_mib)} of " if request.share_mib else ""
+    say(f"lease {tracker.id} has {share}{describe.place(gpus)}{terms}")
+    _tell_of_other_directories(
+        {name: path for name, path in submission.other_directories.items() if name in tracker.nodes}
+    )
 
 
 def _may_be_stopped_in_overtime(request: Request) -> bool:

@@ -41,8 +41,11 @@ class Scenario:
     def of_team(cls) -> Self:
         with connect() as connection:
             connection.check_versions(protocol.WITH_QUEUE)
-            rules, leases = connection.call("rules"), connection.call("history", limit=MOST_LEASES)
-        leases = sorted((lease for lease in leases if lease["started_at"]), key=lambda lease: int(lease["id"]))
+            members = {"with_members": True} if connection.knows_workloads else {}
+            rules, leases = connection.call("rules"), connection.call("history", limit=MOST_LEASES, **members)
+        leases = sorted(
+            (lease for lease in leases if lease["gpus"]), key=lambda lease: list(map(int, lease["id"].split(".")))
+        )
         if not leases or not rules["sizes"]:
             raise GpuError("no lease has run and ended yet, so there is nothing to replay: name a trace file")
         began = min(map(_asked_at, leases))

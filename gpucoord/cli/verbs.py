@@ -25,6 +25,7 @@ GROUPS = {
         "attach": "enter a lease's tmux session",
         "logs": "print a lease's output",
         "wait": "wait for leases to end",
+        "retry": "run again what failed",
         "history": "list past leases",
     },
     "When GPUs are short": {
@@ -46,7 +47,9 @@ GROUPS = {
 VERBS = {verb: summary for group in GROUPS.values() for verb, summary in group.items()}
 ALIASES = {"cancel": "release"}
 HABITS = {"ls": "status", "list": "status", "ps": "status", "queue": "status", "kill": "release", "stop": "release"}
-FLAGS_OF_ONE_VERB = {"--at": "reserve", "--preemptible": "run"}
+FLAGS_OF_ONE_VERB = {"--at": "reserve"} | dict.fromkeys(
+    ("--preemptible", "--array", "--param", "--after", "--snapshot", "--restart"), "run"
+)
 HELP_COLUMNS = 80
 
 

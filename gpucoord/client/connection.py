@@ -60,6 +60,10 @@ class Connection:
     def knows_notices(self) -> bool:
         return bool(self.greeting.get("protocol", 1) >= protocol.WITH_NOTICES)
 
+    @property
+    def knows_workloads(self) -> bool:
+        return bool(self.greeting.get("protocol", 1) >= protocol.WITH_WORKLOADS)
+
     def interrupt(self) -> None:
         self._line.interrupt()
 

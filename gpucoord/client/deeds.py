@@ -37,10 +37,11 @@ def reserve(request: Request) -> Json:
         return tracker.lease
 
 
-def attach(lease_id: str, tell: Tell) -> None:
+def attach(lease_id: str, tell: Tell, on: str | None) -> None:
     with reach(may_prompt=True) as connection:
         tracker = Tracker.find(connection, lease_id, tell, to_manage=True)
         with contextlib.closing(tracker):
+            tracker.on = on
             session.enter(tracker, tell, with_way_back=False)
 
 
@@ -59,6 +60,7 @@ def log_in(tell: Tell) -> None:
                 NodeAccess.of(route, connection).log_in()
             except GpuError as error:
                 tell(str(error))
+    tell("You are logged in.")
 
 
 def _ignore(news: str) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from datetime import datetime
 
-from gpucoord.model.text import full_name
-from gpucoord.model.units import format_duration
+from gpucoord.model.text import commas, count, full_name
+from gpucoord.model.units import format_duration, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,8 +59,28 @@ def owner(lease: Json) -> str:
 
 
 def place(gpus: list[Json]) -> str:
-    """As in `node01:0,3`."""
-    return f"{gpus[0]['node']}:{','.join(str(gpu['index']) for gpu in gpus)}" if gpus else ""
+    """As in `node01:0,3`, or `n1:0,1 n2:0,1`."""
+    indexes: dict[str, list[str]] = {}
+    for gpu in gpus:
+        indexes.setdefault(gpu["node"], []).append(str(gpu["index"]))
+    return " ".join(f"{node}:{','.join(each)}" for node, each in indexes.items())
+
+
+def wants(lease: Json) -> str:
+    """As in `4 GPUs (a100) on 2 nodes`, or `10G of a GPU`."""
+    share, least, nodes = lease.get("share_mib"), lease.get("min_memory_mib"), int(lease.get("node_count", 1))
+    kinds = commas(filter(None, [lease.get("type"), least and f"{format_size(least)} or more"]))
+    text = f"{format_size(share)} of a GPU" if share else count(lease["gpu_count"], "GPU")
+    return text + f" ({kinds})" * bool(kinds) + f" on {nodes} nodes" * (nodes > 1) + " each" * bool(lease.get("sweep"))
+
+
+def progress(sweep: Json) -> str:
+    """As in `40 of 100 done (2 failed), 8 running`."""
+    states, size = sweep["sweep"]["states"], sweep["sweep"]["members"]
+    running = states["starting"] + states["running"] + states["stopping"]
+    others = commas(f"{states[state]} {state}" for state in ("failed", "lost", "expired", "released") if states[state])
+    done = f"{size - running - states['queued']} of {size} done" + f" ({others})" * bool(others)
+    return f"{done}, {running} running" if running else done
 
 
 def held_s(lease: Json) -> float | None:
@@ -84,8 +104,26 @@ def ending(lease: Json) -> str:
     return str(lease["state"]) + (f" ({'; '.join(facts)})" if facts else "")
 
 
+def cut_short(lease: Json) -> str:
+    """Of a start that another follows."""
+    return "went down" if lease.get("restart") else "was preempted"
+
+
 def model(gpu: Json) -> str:
     return str(gpu["name"] or "unknown model").removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
+def models(node: Json) -> str:
+    """As in `4 × A100`."""
+    names = [model(gpu) for gpu in node["gpus"] if gpu.get("mig_of") is None]
+    return commas(f"{names.count(name)} × {name}" for name in dict.fromkeys(names))
+
+
+def what_sets_apart(gpu: Json, node: Json) -> str | None:
+    """From the node's other GPUs."""
+    if gpu.get("mig_of") is not None:
+        return f"MIG {model(gpu).partition(' MIG ')[2]} of GPU {gpu['mig_of']}"
+    return model(gpu) if len({model(each) for each in node["gpus"] if each.get("mig_of") is None}) > 1 else None
 
 
 def figure(value: float | None, unit: str) -> str:

@@ -1,10 +1,11 @@
 """What a lease will run. It goes from the client to nodes, and never through the coordinator."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpucoord.model.request import MOST_STARTS
+from gpucoord.model.request import MOST_STARTS, Request
+from gpucoord.nodes.payload.variables import without_a_lease
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,22 @@ class Job:
     chdir: str | None = None
     env: dict[str, str] = field(default_factory=dict)  # on top of this process's
     foreground: dict[str, Any] | None = None  # the terminal of a `gpu run` that stays with it
-    preemptible: bool = False
+    sweep: dict[str, Any] | None = None
+    again: dict[str, Any] | None = None  # in place of a command: which earlier job to run again
+    terms: dict[str, Any] = field(default_factory=dict)  # what its request allows a gate to do with it
+
+    def under(self, request: Request, peers: dict[str, str]) -> "Job":
+        terms = {
+            "starts": request.may_start_again and MOST_STARTS,
+            "restart": request.restart,
+            "nodes": request.rendezvous and request.node_count,
+            "peers": peers,
+            "port": request.port,
+            "frozen": bool(request.snapshot),
+        }
+        return replace(
+            self, terms={key: value for key, value in terms.items() if value} | {"awaits": bool(request.after)}
+        )
 
     @property
     def directory(self) -> str | None:
@@ -44,16 +60,20 @@ class Job:
         umask = os.umask(0o077)
         os.umask(umask)
         directory = self.directory
+        params = self.sweep and [[name, list(map(_portable, values))] for name, values in self.sweep["params"]]
         return {
             "command": self.command and list(map(_portable, self.command)),
             "directory": directory and _portable(directory),
             "chdir": self.chdir and _portable(self.chdir),
-            "env": {_portable(name): _portable(value) for name, value in os.environ.items()},
+            "env": {_portable(name): _portable(value) for name, value in without_a_lease(os.environ).items()},
             "extra_env": {_portable(name): _portable(value) for name, value in self.env.items()},
             "account": account,
             "umask": umask,
             "foreground": self.foreground,
-        } | ({"starts": MOST_STARTS} if self.preemptible else {})
+            **self.terms,
+            **({"again": self.again} if self.again else {}),
+            **({"sweep": self.sweep | {"params": params}} if self.sweep else {}),
+        }
 
 
 def _portable(text: str) -> str:

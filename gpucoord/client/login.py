@@ -102,6 +102,11 @@ class Login:
         sharing = (f"ControlPath={master.replace('%', '%%')}",) if master else ()
         return [*self.ssh.command("ControlMaster=no", *sharing, *self._proxy(), terminal=terminal), line]
 
+    def to_port(self, port: int) -> list[str]:
+        """A command whose standard input and output are a connection to that port of the machine."""
+        ssh, *words, _ = self.command("")
+        return [ssh, "-W", f"localhost:{port}", *words]
+
     def failure(self, stderr: str, was_asked: bool = False) -> GpuError:
         if not is_refusal(stderr):
             return NodeLost(f"cannot reach {self._host}: {self.ssh.explain(stderr)}")

@@ -35,7 +35,8 @@ def copy_output(
         args = files | {"window": window, "offset": offset, "follow": follow, "drive": drive is not None}
         try:
             with contextlib.closing(node.start("output", **args)) as errand:
-                errand.answer()
+                if (params := errand.answer().get("params")) and not (offset or is_down):
+                    tell(f"lease {tracker.id} has {' '.join(f'{name}={value}' for name, value in params.items())}")
                 is_down = False
                 if drive:
                     drive(errand)
@@ -52,6 +53,8 @@ def copy_output(
             if not follow:
                 raise
             tracker.catch_up()
+            if tracker.files != files and is_down:
+                return {}  # it has been restarted elsewhere
             if tracker.ended and is_down:
                 raise
             if not is_down:

@@ -51,6 +51,11 @@ class Picture:
         return sorted((lease for lease in self.leases if lease["position"]), key=lambda lease: lease["position"])
 
     @cached_property
+    def not_in_line(self) -> list[Json]:
+        """Jobs that await others or a restart, and sweeps with no member waiting."""
+        return [each for each in self.leases if not (each["gpus"] or each["position"] or each["booked_at"])]
+
+    @cached_property
     def booked(self) -> list[Json]:
         ahead = (
             each for each in self.leases if each["state"] == "queued" and each["booked_at"] and not each["position"]

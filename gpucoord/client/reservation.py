@@ -13,9 +13,8 @@ from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import BadRequest, GpuError, Unreachable
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.text import printable
-from gpucoord.model.units import parse_duration
-from gpucoord.nodes.payload import procs
-from gpucoord.nodes.payload.gate import lease_variables
+from gpucoord.model.units import parse_duration, parse_size
+from gpucoord.nodes.payload import procs, variables
 
 
 class Reservation:
@@ -27,9 +26,9 @@ class Reservation:
         self.gpu_ids: tuple[int, ...] = tuple(gpu["index"] for gpu in tracker.lease["gpus"])
         self._tracker = tracker
         self._owner: int | None = os.getpid()
-        variables = variables_of(tracker)
-        self._before = {name: os.environ.get(name) for name in variables}
-        os.environ.update(variables)
+        granted = variables_of(tracker)
+        self._before = {name: os.environ.get(name) for name in granted}
+        os.environ.update(granted)
 
     def __repr__(self) -> str:
         return f"<Reservation {self.id}: GPU {','.join(map(str, self.gpu_ids))} on {self.node}>"
@@ -63,13 +62,17 @@ def reserve(
     time: str | None = None,
     *,
     gpu_ids: Sequence[int] = (),
+    type: str | None = None,
+    min_mem: str | None = None,
+    share: str | None = None,
     note: str | None = None,
     wait: str | bool = True,
 ) -> Reservation:
     """Lease GPUs on this machine, and point CUDA at them. Call it before anything uses CUDA.
 
     `gpus` is how many (one by default), or `gpu_ids` says which. `time` is like "2h". `wait` is True to wait
-    for as long as it takes, False not to, or a time; `NoRoom` is raised when that runs out.
+    for as long as it takes, False not to, or a time; `NoRoom` is raised when that runs out. `type`, `min_mem`
+    and `share` are as the flags of those names: "a100", "40G", "10G".
     """
     torch_cuda = sys.modules.get("torch.cuda")
     if torch_cuda and torch_cuda.is_initialized():
@@ -84,6 +87,9 @@ def reserve(
         holder=holder_of(os.getpid),
         name="python",
         note=note,
+        model=type,
+        min_mib=None if min_mem is None else parse_size(str(min_mem)),
+        share_mib=None if share is None else parse_size(str(share)),
     )
     with connect() as connection:
         tracker = Submission(connection, request).submit(lambda news: print(f"gpu: {printable(news)}", file=sys.stderr))
@@ -107,4 +113,8 @@ def holder_of(pid: Callable[[], int]) -> str:
 def variables_of(tracker: Tracker) -> dict[str, str]:
     gpus = tracker.lease["gpus"]
     indexes = None if tracker.needs_uuids else [gpu["index"] for gpu in gpus]
-    return lease_variables(int(tracker.id), indexes, [gpu["uuid"] for gpu in gpus])
+    share = tracker.lease.get("share_mib")
+    limits = variables.of_share(share, tracker.memory_total_mib or share) if share else {}
+    return variables.together(
+        variables.of_lease(tracker.id, indexes, [gpu["uuid"] for gpu in gpus]), limits, os.environ
+    )

@@ -1,11 +1,13 @@
 """Entering a lease's tmux session."""
 
+import contextlib
 import os
 import subprocess
 
 from gpucoord.client import describe
 from gpucoord.client.tracker import Tell, Tracker
 from gpucoord.client.trail import Trail
+from gpucoord.client.tunnel import tunnel_to
 from gpucoord.model.errors import GpuError
 
 
@@ -19,15 +21,16 @@ def enter(tracker: Tracker | Trail, tell: Tell, with_way_back: bool = True) -> i
     verb = "switch-client" if is_inside else "attach-session"
     words = [found["tmux"], "-u", "-S", found["socket"], verb, "-t", found["session"]]
     env = {name: value for name, value in os.environ.items() if is_inside or name != "TMUX"}
-    code = subprocess.run(node.command(words, terminal=True), env=env).returncode
+    with tunnel_to(tracker, tell) if isinstance(tracker, Tracker) else contextlib.nullcontext():
+        code = subprocess.run(node.command(words, terminal=True), env=env).returncode
     is_open = code != 0 or bool(node.ask("locate", **tracker.files))
     if isinstance(tracker, Tracker):
         tracker.catch_up(lambda: is_open)
         if tracker.ended:
             tell(f"lease {tracker.id} {describe.ending(tracker.lease)}")
             return 0
-        if not is_open and tracker.lease.get("preemptible"):
-            tell(f"lease {tracker.id} was preempted: `gpu attach {tracker.id}` waits for its next start")
+        if not is_open and (tracker.lease.get("preemptible") or tracker.lease.get("restart")):
+            tell(f"lease {tracker.id} {describe.cut_short(tracker.lease)}: `gpu attach` waits for its next start")
             return 0
     if not is_open:
         tell(f"lease {tracker.id}'s session has closed")

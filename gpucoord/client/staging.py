@@ -35,6 +35,9 @@ class Staging:
 
     def stage(self, on_a_node: bool, node_was_named: bool) -> None:
         job = self.job
+        if job.again or "frozen" in job.terms:
+            self._ask_all("refuse")
+            return
         if job.directory is None and on_a_node and not node_was_named:
             if job.chdir:
                 raise BadRequest(f"there is no directory {job.chdir}: check --chdir, or add --on NODE if it is there")
@@ -58,7 +61,14 @@ class Staging:
             return self.locked[min(self.locked)]
         if self.unreached:
             return GpuError(causes)
-        return BadRequest(f"no node that is large enough can run it ({causes}). To use that path there, add --on NODE")
+        fix = (
+            "Submit it on a node, or leave out --snapshot"
+            if "frozen" in self.job.terms
+            else "To use that path there, add --on NODE"
+        )
+        return BadRequest(
+            f"{'too few nodes that are' if self.ready else 'no node that is'} large enough can run it ({causes}). {fix}"
+        )
 
     def discard(self) -> None:
         for name in () if self.dry_run else self.ready:
@@ -103,7 +113,7 @@ class Staging:
             except GpuError as error:
                 answers.put((node.name, error))
 
-        is_needed = not all(self.nodes[name].is_direct for name in pending)
+        is_needed = not self.job.again and not all(self.nodes[name].is_direct for name in pending)
         with _proof_of(self.job.directory if is_needed else None, self.token) as proof:
             for node in map(self.nodes.__getitem__, pending):
                 threading.Thread(target=ask, args=(node, None if node.is_direct else proof), daemon=True).start()

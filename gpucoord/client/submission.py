@@ -9,10 +9,12 @@ from gpucoord.client.access import NodeAccess, NotJoined, node_here
 from gpucoord.client.connection import Connection
 from gpucoord.client.job import Job
 from gpucoord.client.login import LoginNeeded
+from gpucoord.client.peers import addresses
 from gpucoord.client.staging import Staging
 from gpucoord.client.tracker import Tell, Tracker
 from gpucoord.model.errors import BadRequest, GpuError, NoRoom, Unreachable
-from gpucoord.model.request import Kind, Request
+from gpucoord.model.protocol import WITH_WORKLOADS
+from gpucoord.model.request import SINCE_WORKLOADS, Kind, Request
 from gpucoord.model.text import commas, printable
 
 
@@ -23,7 +25,9 @@ class Submission:
         self._connection = connection
         self._token = os.urandom(16).hex()
         self._staging: Staging | None = None
-        self.request = request
+        if request.for_coordinator(True).keys() & set(SINCE_WORKLOADS):
+            connection.check_versions(WITH_WORKLOADS)
+        self.request = request = replace(request, mig=connection.knows_workloads)
         self.outlook = self.preview()  # first: it waits for nodes that are still connecting
         self._routes = connection.call("routes")
         here = node_here(self._routes)
@@ -36,7 +40,9 @@ class Submission:
             self.outlook = self.preview()
         self._unstaged, self._here, self._node_was_named = self.request, here, bool(request.nodes)
         if job:
-            self._stage(job, [spot[0]["node"] for spot in self.outlook["spots"]], dry_run)
+            # One that needs many nodes, now or later, waits to hear from them all.
+            needs_all = request.node_count > 1 or request.members or request.restart
+            self._stage(job, [] if needs_all else [spot[0]["node"] for spot in self.outlook["spots"]], dry_run)
 
     def preview(self, with_advice: bool = False) -> dict[str, Any]:
         advice = {"with_advice": True} if with_advice and self._connection.knows_queue else {}
@@ -69,6 +75,12 @@ class Submission:
         ready = self._staging.ready if self._staging else {}
         return {name: staged["directory"] for name, staged in ready.items() if not staged["shared"]}
 
+    @property
+    def missing_secrets(self) -> list[str]:
+        """Of a job that is run again."""
+        ready = self._staging.ready.values() if self._staging else ()
+        return sorted({name for staged in ready for name in staged.get("missing", ())})
+
     def _as_sent(self) -> dict[str, Any]:
         return self.request.for_coordinator(self._connection.knows_queue)
 
@@ -95,6 +107,10 @@ class Submission:
             except NotJoined as error:
                 closed[name] = str(error)
         nodes = {name: node for name, node in nodes.items() if node.is_direct or name not in down}
+        peers = (
+            addresses({name: self._routes[name] for name in nodes}, self._connection) if self.request.rendezvous else {}
+        )
+        job = job.under(self.request, peers)
         staging = self._staging = Staging(self._token, job, nodes, roomy, dry_run, self.outlook.get("account"))
         try:
             staging.stage(self._here is not None, self._node_was_named)
@@ -103,9 +119,13 @@ class Submission:
             raise
         # A node that did not answer may have written the file all the same.
         self.request = replace(self._unstaged, staged=(*staging.ready, *(staging.unreached - staging.locked.keys())))
-        if job.command is None and not job.chdir and not job.env and self._connection.is_own:
+        if (
+            not (self.request.kind is Kind.JOB or job.chdir or job.env or peers or self.request.port)
+            and self._connection.is_own
+        ):
             return  # the coordinator's own gate opens a shell anywhere, if need be in the home
-        if not staging.ready:
+        if len(staging.ready) < self.request.node_count:
+            self.discard()
             raise self._refusal(staging, down, closed)
         ruled_out = dict.fromkeys((*down, *staging.unreached), "it was not answering when the job was submitted")
         ruled_out |= dict.fromkeys(staging.locked, "its owner was not logged in there when the job was submitted")

@@ -10,7 +10,9 @@ from gpucoord.client.connection import Connection, how_to_start, reach
 from gpucoord.client.login import LoginNeeded
 from gpucoord.client.prospects import advice_lines
 from gpucoord.client.trail import Trail
-from gpucoord.model.errors import GpuError, NoRoom, NotYours, Unreachable
+from gpucoord.model.errors import BadRequest, GpuError, NoRoom, NotYours, Unreachable
+from gpucoord.model.text import commas
+from gpucoord.nodes.payload import host
 
 Tell = Callable[[str], None]
 RETRY_S, LONGEST_RETRY_S = 0.25, 5
@@ -37,6 +39,7 @@ class Tracker:
         self._connection, self._tracking, self._tell, self._attends = connection, tracking, tell, attends
         self._told: str | None = None
         self._told_at = 0.0
+        self.on: str | None = None
 
     @classmethod
     def find(cls, connection: Connection, lease_id: str, tell: Tell, to_manage: bool = False) -> "Tracker":
@@ -63,6 +66,11 @@ class Tracker:
         return self.lease["ended_at"] is not None
 
     @property
+    def has_begun(self) -> bool:
+        """One that is stopping because another of its nodes could not start has not."""
+        return self.state not in ("queued", "starting") and not self._tracking["progress"].get("is_false_start")
+
+    @property
     def blocked(self) -> str | None:
         """What keeps it in the queue. A request that only awaits a fresh reading is not blocked."""
         reason: str | None = self._tracking["progress"]["blocked"]
@@ -72,7 +80,8 @@ class Tracker:
     def node_trouble(self) -> str | None:
         trouble: str | None = self._tracking["progress"]["node_trouble"]
         is_gates = trouble == self.lease.get("gate_trouble")
-        return trouble and f"{self.lease['gpus'][0]['node']} is not answering{' for it' * is_gates} ({trouble})"
+        node = trouble and (self._tracking["progress"].get("troubled_node") or self.lease["gpus"][0]["node"])
+        return trouble and f"{node} is not answering{' for it' * is_gates} ({trouble})"
 
     @property
     def is_shell(self) -> bool:
@@ -92,17 +101,49 @@ class Tracker:
         return bool(self._tracking["needs_uuids"])
 
     @property
+    def memory_total_mib(self) -> int | None:
+        """Of its first GPU."""
+        return self._tracking.get("memory_total_mib")
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.lease.get("sweep"))
+
+    @property
+    def nodes(self) -> list[str]:
+        """By rank."""
+        return list(dict.fromkeys(gpu["node"] for gpu in self.lease["gpus"]))
+
+    @property
     def files(self) -> dict[str, Any]:
         """The arguments by which an errand finds its files."""
         return {"token": self._tracking["token"], "attempt": self._tracking["progress"]["attempt"]}
 
     def node(self) -> NodeAccess:
-        if not self._tracking["route"]:
-            raise GpuError(f"lease {self.id} ran on {self.lease['gpus'][0]['node']}: `gpu node add` it again")
-        return self._way_to(self._tracking["route"])
+        """Its first, unless `on` names another."""
+        name = self.on or self.nodes[0]
+        if name not in self.nodes:
+            raise BadRequest(f"lease {self.id} is not on {name!r}: it is on {commas(self.nodes)}")
+        if not (route := self._tracking["route"] if name == self.nodes[0] else self._tracking["routes"].get(name)):
+            raise GpuError(f"lease {self.id} ran on {name}: `gpu node add` it again")
+        return self._way_to(route)
+
+    def is_from_a_node(self) -> bool:
+        """Whether this process may share its ports with a node: it has the same kernel."""
+        with contextlib.suppress(OSError, GpuError), reach() as connection:
+            return any(route.get("boot_id") == host.boot_id() for route in connection.call("routes").values())
+        return False
+
+    def members(self) -> dict[str, list[int]]:
+        """A sweep's, by state."""
+        self._reconnect()
+        return dict(self._connection.call("members", lease=self.id))
+
+    def member(self, number: int) -> "Tracker":
+        return Tracker.find(reach(may_prompt=True), f"{self.id}.{number}", self._tell, to_manage=True)
 
     def earlier_starts(self) -> list[Trail]:
-        """Of a job that has been preempted, oldest first."""
+        """Of a job that has been preempted or restarted, oldest first."""
         run = {"id": self.id, "shell": False, "token": self._tracking["token"]}
         return [
             Trail(self._way_to(start["route"]), run | {"attempt": start["attempt"], "node": start["route"]["name"]})
@@ -117,8 +158,16 @@ class Tracker:
         return {"behind": [], "offers": []}
 
     def wait_for_restart(self, attempt: int) -> None:
-        """After a preemption: until it runs again, or has ended."""
-        self.wait_for(lambda: self.files["attempt"] > attempt and self.state not in ("queued", "starting"))
+        """After a preemption or a crash: until it runs again, or has ended."""
+        self.wait_for(lambda: self.files["attempt"] > attempt and self.has_begun)
+
+    def starts_again(self, record: dict[str, Any], attempt: int) -> bool:
+        """Whether another start follows the one with this exit record. It waits until that is known."""
+        is_crash = self.lease.get("restart") and (record.get("outcome"), record.get("exit_code")) != ("exited", 0)
+        if not (record.get("outcome") == "preempted" or is_crash or len(self.nodes) > 1):
+            return False
+        self.wait_for(lambda: self.files["attempt"] > attempt or self.state == "queued")
+        return self.files["attempt"] > attempt or not self.lease["gpus"]
 
     def wait_for(self, condition: Callable[[], object]) -> None:
         """Until the condition holds or the lease has ended."""
@@ -128,7 +177,7 @@ class Tracker:
 
     def wait_for_start(self) -> None:
         """Raises if it ends without having started."""
-        self.wait_for(lambda: self.state not in ("queued", "starting"))
+        self.wait_for(lambda: self.has_begun)
         self.check_started()
 
     def wait_for_end(self) -> None:
@@ -173,7 +222,7 @@ class Tracker:
         return node
 
     def _tell_news(self) -> None:
-        news = self.blocked or self.node_trouble
+        news = None if self.is_sweep and self.state != "queued" else self.blocked or self.node_trouble
         if news and news != self._told and (not self._told or time.monotonic() - self._told_at > QUIET_S):
             advice = advice_lines(self.lease, [] if self._told else self.advice()["offers"])
             self._tell(". ".join([f"lease {self.id} waits: {news}", *(line[0].upper() + line[1:] for line in advice)]))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import re
 import threading
 import time
 from functools import partial
@@ -38,19 +39,23 @@ class Trail:
 def find_trail(lease_id: str | None) -> Trail | None:
     """With no id: the lease that we are in, the only one that is live, or the last."""
     lease_id = lease_id or os.environ.get("GPU_LEASE_ID")
-    if lease_id and not (lease_id.isascii() and lease_id.isdigit()):
+    if lease_id and not re.fullmatch(r"[0-9]+(\.[0-9]+)?", lease_id):
         return None
-    trails = _search(int(lease_id) if lease_id else None)
+    trails = _search(lease_id)
     if not lease_id:
         trails = [trail for trail in trails if (trail.run["user"] or "").strip() == (gpu_user() or "")]
-        live = sorted({trail.run["id"] for trail in trails if trail.run["is_live"]})
+        live = sorted({trail.id for trail in trails if trail.run["is_live"]}, key=float)
         if len(live) > 1:
             raise BadRequest(f"you have {len(live)} leases: {commas(live)}. Say which")
     # Ids repeat after a restore, so the newest counts.
-    return max(trails, key=lambda trail: [trail.run[key] for key in ("is_live", "at", "is_here")], default=None)
+    return max(
+        trails,
+        key=lambda trail: [not trail.run["rank"], *(trail.run[key] for key in ("is_live", "at", "is_here"))],
+        default=None,
+    )
 
 
-def _search(lease: int | None) -> list[Trail]:
+def _search(lease: str | None) -> list[Trail]:
     answers: queue.Queue[tuple[NodeAccess, list[Trail] | None]] = queue.Queue()
 
     def ask(node: NodeAccess) -> list[Trail] | None:

@@ -67,6 +67,12 @@ def _gpus(value: object) -> int:
     return value
 
 
+def _count(value: object) -> int:
+    if type(value) is not int or value < 1:
+        raise BadRequest(f"expected a whole number above zero, as in 5, not {value!r}")
+    return value
+
+
 def _discord_id(value: object) -> str:
     if not re.fullmatch(r"[0-9]{15,20}", str(value).strip()):
         raise BadRequest("expected a Discord user ID, of 15 to 20 digits: turn on Developer Mode, and Copy User ID")
@@ -86,6 +92,8 @@ KEYS: dict[str, dict[str, Callable[[object], object]]] = {
         "idle_after": _duration(),
         "grace": _duration(),
         "hold_limit": _duration(),
+        "restart_after": _duration(),
+        "restart_limit": _count,
         **LIMITS,
     },
     "notices": {"long_job": _duration(), "settle": _duration()},

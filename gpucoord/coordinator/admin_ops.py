@@ -10,8 +10,8 @@ from gpucoord.coordinator import readiness
 from gpucoord.coordinator.session import Session
 from gpucoord.ledger.file import back_up
 from gpucoord.ledger.ledger import WHOLE_NODE
+from gpucoord.model.checks import LONGEST_LABEL
 from gpucoord.model.errors import BadRequest
-from gpucoord.model.request import LONGEST_LABEL
 from gpucoord.model.team import Boost
 from gpucoord.model.text import commas, names_of
 from gpucoord.model.units import LONGEST_S

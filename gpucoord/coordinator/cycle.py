@@ -17,19 +17,20 @@ from gpucoord.coordinator.feed import Feed
 from gpucoord.coordinator.fleet import Fleet
 from gpucoord.coordinator.gates import Gates
 from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.coordinator.lookup import Awaiting
 from gpucoord.coordinator.newsroom import Newsroom
 from gpucoord.coordinator.observations import Observations
 from gpucoord.coordinator.postman import Postman
 from gpucoord.coordinator.team import Origin, Team
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import BadRequest, GpuError
-from gpucoord.model.lease import Lease, Slot
+from gpucoord.model.lease import Lease, Outcome, Slot
 from gpucoord.model.messages import Letter
-from gpucoord.model.orders import Change, Order, Outcome, Report
+from gpucoord.model.orders import Change, Order, Report
 from gpucoord.model.settings import Quotas
 from gpucoord.model.snapshot import Node, Snapshot
 from gpucoord.nodes.payload import host, notice
-from gpucoord.policy import steps
+from gpucoord.policy import steps, sweeps
 from gpucoord.policy.outlook import Outlook
 from gpucoord.policy.plan import plan
 from gpucoord.policy.quotas import check_guarantees_fit, without_guarantees
@@ -61,6 +62,7 @@ class Coordinator:
         self.postman = Postman(ledger.mail, self.newsroom, config, greeting["address"])
         self.feed = Feed(ledger)
         self._accounts, self._seen = Accounts(ledger, time.time()), Observations()
+        self._awaiting = Awaiting(ledger)
         self._notice: tuple[str, float] | None = None
         self.outlook = Outlook(plan(Snapshot((), ()), time.time()))  # of the last cycle
         self.quota_problem: str | None = None
@@ -98,7 +100,7 @@ class Coordinator:
         if self._stopped:  # clients that we hang up on as we leave have not deserted their requests
             return
         now = time.time()
-        snapshot = self.snapshot(now)
+        snapshot = self._with_those_due(self.snapshot(now), now)
         self._report_for_silent_gates(now)
         result = plan(snapshot, now)
         with contextlib.suppress(GpuError):  # nothing changed, so the next cycle plans the same again
@@ -141,6 +143,7 @@ class Coordinator:
             quotas=self._usable_quotas(nodes),
             boosts=tuple(boost for boost in self.ledger.boosts.values() if boost.until > now),
             history=self._accounts.history(settings.policy.half_life, now),
+            tallies=self.ledger.tallies,
             **vars(self._seen),
         )
 
@@ -165,9 +168,10 @@ class Coordinator:
         self.newsroom.learn(changes)
         self._seen.freed_at.update(dict.fromkeys(freed, now))
         for change in changes:
-            log.info("lease %d: %s %s", change.lease.id, change.event, change.detail or change.lease.reason or "")
+            log.info("lease %s: %s %s", change.lease.label, change.event, change.detail or change.lease.reason or "")
             if change.lease.ended:
-                self._reports.pop(change.lease.token, None)
+                for node in change.lease.nodes:
+                    self._reports.pop(change.lease.report_key(node), None)
                 self._deserted.pop(change.lease.id, None)
             if change.event == "extended":
                 self._seen.empty_since.pop(change.lease.id, None)
@@ -199,7 +203,17 @@ class Coordinator:
 
     def _slots_given_back(self, change: Change) -> tuple[Slot, ...]:
         before = self.ledger.live.get(change.lease.id)
-        return before.gpus if before and not change.lease.holding else ()
+        return tuple(slot for slot in before.held_gpus if slot not in change.lease.held_gpus) if before else ()
+
+    def _with_those_due(self, snapshot: Snapshot, now: float) -> Snapshot:
+        """Jobs whose --after is met, and sweeps' next members, are put in line before the plan is made."""
+        logged = self.ledger.events_logged
+        with contextlib.suppress(GpuError):
+            self.commit(self._awaiting.follow(snapshot.leases, now), now)
+            if self.ledger.tallies:
+                current = replace(snapshot, leases=tuple(self.ledger.live.values()))
+                self.commit(list(sweeps.feed(current, self.ledger.newest_id + 1, now)), now)
+        return snapshot if logged == self.ledger.events_logged else self.snapshot(now)
 
     def _usable_quotas(self, nodes: Sequence[Node]) -> Quotas:
         """Guarantees that cannot all be kept are refused together, and the other quotas stand."""
@@ -214,12 +228,13 @@ class Coordinator:
 
     def _report_for_silent_gates(self, now: float) -> None:
         """A reboot is proof enough, where a teammate's gate cannot be asked how the lease ended."""
-        self.fleet.before_reboot &= self.ledger.live.keys()
-        for lease in map(self.ledger.live.__getitem__, self.fleet.before_reboot):
-            if self.gates.trouble(lease.runs_as, lease.node or ""):
-                self._reports[lease.token] = Report(
-                    lease.token, lease.attempt, Outcome.LOST, now, detail="the node rebooted"
-                )
+        live = self.ledger.live
+        self.fleet.before_reboot = {each for each in self.fleet.before_reboot if each[0] in live}
+        for lease_id, attempt, node in self.fleet.before_reboot:
+            lease = live[lease_id]
+            if lease.attempt == attempt and self.gates.trouble(lease.runs_as, node):
+                lost = Report(lease.token, attempt, Outcome.LOST, now, detail="the node rebooted")
+                self._reports[lease.report_key(node)] = lost
 
     def _post_notice(self) -> None:
         """Somebody who works alone keeps nobody else from starting a coordinator when theirs is not running."""
@@ -243,7 +258,12 @@ class Coordinator:
         return bool(self.ledger.drains.get(node))
 
     def watch_orders(self, node: str, account: str | None) -> list[Order]:
-        return [order for lease in self._leases_at(node, account) for order in steps.watch_orders(lease)]
+        return [
+            order
+            for lease in self._leases_at(node, account)
+            for order in steps.watch_orders(lease)
+            if order.node == node
+        ]
 
     def pending_orders(self, node: str, account: str | None) -> dict[int, Order]:
         return {
@@ -258,10 +278,11 @@ class Coordinator:
 
     def report(self, node: str, account: str | None, report: Report) -> None:
         """A gate speaks only for its own account's leases, on its own node."""
-        if (report.token, report.attempt) in ((lease.token, lease.attempt) for lease in self._leases_at(node, account)):
-            self._reports[report.token] = report
-            self.wake()
+        for lease in self._leases_at(node, account):
+            if (report.token, report.attempt) == (lease.token, lease.attempt):
+                self._reports[lease.report_key(node)] = report
+                self.wake()
 
     def _leases_at(self, node: str, account: str | None) -> list[Lease]:
-        here = (lease for lease in self.ledger.live.values() if lease.holding and lease.node == node)
+        here = (lease for lease in self.ledger.live.values() if lease.holding and node in lease.nodes)
         return [lease for lease in here if self.team.gate_of(lease.runs_as, node) == account]

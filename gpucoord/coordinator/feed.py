@@ -20,6 +20,7 @@ REREAD_S = 3.0
 NEWS_EVERY_S, READINGS_EVERY_S = 0.2, 1.0
 MOST_EVENTS = 200
 UNREMARKABLE = ("started", "shown_up", "stopping")  # each follows or precedes one that says it
+ROUTINE_IN_A_SWEEP = ("submitted", "granted", "completed")
 QUEUE_EVERY_S = 10.0  # expected starts drift, even when nothing happens
 REST_PER_WORK = 10  # forecasting a long queue must leave the time for grants
 
@@ -34,6 +35,7 @@ class Feed:
         self._viewed: dict[str, tuple[float, dict[str, Any]]] = {}
         self._sampled_at = 0.0
         self._events: deque[dict[str, Any]] = deque(maxlen=MOST_EVENTS)
+        self._last_event = 0
         self._queue: dict[int, dict[str, Any]] = {}
         self._queue_basis: object = None
         self._queue_rest_until = self._queue_good_until = 0.0
@@ -67,7 +69,7 @@ class Feed:
         incidents = list(find_incidents(snapshot, outlook.plan.room.now))
         for lease in (lease for lease in snapshot.leases if lease.holding):
             view = lease_view(lease, outlook, incidents, gate_trouble(lease))
-            parts[f"lease {lease.id}"] = view | {"expected_end": iso(outlook.expected_end(lease))}
+            parts[f"lease {lease.label}"] = view | {"expected_end": iso(outlook.expected_end(lease))}
         self.parts, self._built_at, self._events_logged = parts, time.monotonic(), self._ledger.events_logged
 
     def _nodes_parts(self, snapshot: Snapshot) -> Parts:
@@ -91,7 +93,9 @@ class Feed:
     def _queue_parts(self, outlook: Outlook) -> Parts:
         began, nodes = time.monotonic(), outlook.plan.room.snapshot.nodes
         basis = self._ledger.events_logged, [gpu.state for node in nodes for gpu in node.gpus], list(outlook.plan.ready)
-        queued = {lease.id: lease for lease in self._ledger.live.values() if lease.state is State.QUEUED}
+        queued = {
+            lease.id: lease for lease in self._ledger.live.values() if lease.state is State.QUEUED and not lease.sweep
+        }
         if began >= (self._queue_good_until if basis == self._queue_basis else self._queue_rest_until):
             self._queue = {number: _waiting_view(lease, outlook) for number, lease in queued.items()}
             self._queue_basis, self._queue_good_until = basis, began + QUEUE_EVERY_S
@@ -109,14 +113,16 @@ class Feed:
         return {"shares": present + absent, "boosts": list(map(boost_view, snapshot.boosts))}
 
     def _events_parts(self) -> Parts:
-        seen = self._events[-1]["id"] if self._events else 0
-        for row in self._ledger.latest_events(seen, UNREMARKABLE, MOST_EVENTS):
+        for row in self._ledger.latest_events(self._last_event, UNREMARKABLE, MOST_EVENTS):
+            self._last_event = row["id"]
             lease = row["lease_id"] and self._ledger.lease(row["lease_id"])
+            if lease and lease.sweep and row["kind"] in ROUTINE_IN_A_SWEEP:
+                continue
             about = lease and {
-                "id": str(lease.id),
+                "id": lease.label,
                 "owner": lease.owner,
                 "name": lease.request.name or lease.request.kind,
-                "gpu_count": lease.request.gpus,
+                "gpu_count": lease.request.size,
                 "exit_code": lease.exit_code,
             }
             known = {key: row[key] for key in ("id", "kind", "node", "detail")}

@@ -28,7 +28,7 @@ class Fleet:
         self._ledger, self._coordinator = ledger, coordinator
         self.pollers: dict[str, Poller] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self.before_reboot: set[int] = set()  # leases that were running when their node last booted
+        self.before_reboot: set[tuple[int, int, str]] = set()  # leases, with their attempts, and the node that booted
         self._retiring: set[str] = set()
         self._judged: dict[str, tuple[Sample, object, tuple[Gpu, ...]]] = {}
         self._logged_state: dict[str, NodeState] = {}
@@ -70,7 +70,7 @@ class Fleet:
         return vars(self.pollers[name].spec) | self.pollers[name].facts
 
     def _has_business(self, name: str, with_orders: Container[str]) -> bool:
-        if any(lease.holding and lease.node == name for lease in self._ledger.live.values()):
+        if any(lease.holding and name in lease.nodes for lease in self._ledger.live.values()):
             return True
         reachable = name in self.pollers and self.pollers[name].condition()[0] is NodeState.UP
         has_job_files = any(name in lease.request.staged for lease in self._ledger.live.values())
@@ -107,12 +107,16 @@ class Fleet:
         known = self._ledger.nodes.get(name)
         if known and known.boot_id != boot_id:
             running = (lease for lease in self._ledger.live.values() if lease.state in (State.RUNNING, State.STOPPING))
-            self.before_reboot |= {lease.id for lease in running if lease.node == name}
+            self.before_reboot |= {(lease.id, lease.attempt, name) for lease in running if name in lease.nodes}
         readings = inventory.reconcile(sample.reading.gpus, known.gpus if known and known.boot_id == boot_id else ())
         if (current := KnownNode(poller.spec, boot_id, tuple(map(inventory.identity, readings)))) != known:
             with contextlib.suppress(GpuError):  # tried again with the next reading
                 self._ledger.remember_node(current)
-        gpus = tuple(judge(gpu, policy, drains.get(gpu.uuid or "") or drains.get(WHOLE_NODE)) for gpu in readings)
+        drained = {gpu.index: drains.get(gpu.uuid or "") or drains.get(WHOLE_NODE) for gpu in readings}
+        gpus = tuple(
+            judge(gpu, policy, drained[gpu.index] or drained[gpu.index if gpu.parent is None else gpu.parent])
+            for gpu in readings
+        )
         self._judged[name] = (sample, (policy, drains), gpus)
         return gpus
 

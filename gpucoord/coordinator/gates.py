@@ -8,13 +8,13 @@ from pathlib import Path
 from gpucoord.coordinator.fleet import Fleet
 from gpucoord.coordinator.team import Team
 from gpucoord.ledger.ledger import Ledger
-from gpucoord.model.lease import State
+from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Access, NodeState
 from gpucoord.nodes.courier import Dispatcher
 from gpucoord.nodes.teammate import GateAddress, TeammateGate
 
 LINGER_S = 10  # a sweep's next job is usually this close behind
-GATES_WITHOUT_RESTARTS = "0.2."
+GATES_WITHOUT_RESTARTS, GATES_WITHOUT_WORKLOADS = "0.2.", ("0.2.", "0.3.", "0.4.", "0.5.")
 Pair = tuple[str, str]  # an account and a node
 
 
@@ -31,7 +31,7 @@ class Gates:
     def follow(self) -> None:
         """Connect the gates that are wanted, and let go of the rest."""
         leases = [lease for lease in self._ledger.live.values() if lease.runs_as]
-        self.summon((lease.account, lease.node) for lease in leases if lease.node)
+        self.summon((lease.account, node) for lease in leases for node in lease.nodes)
         self.summon((order.account, order.node) for order in self._ledger.outbox.values() if order.account)
         # One that fails must stay on record, or the request that waits would have it tried again at once.
         waiting = {lease.account for lease in leases if lease.state is State.QUEUED}
@@ -66,6 +66,9 @@ class Gates:
     def trouble(self, account: str | None, node: str) -> str | None:
         return self._open[account, node][0].trouble if account and (account, node) in self._open else None
 
+    def trouble_of(self, lease: Lease) -> str | None:
+        return next(filter(None, (self.trouble(lease.runs_as, node) for node in lease.nodes)), None)
+
     def access(self, account: str, node: str) -> Access:
         login = self._team.login(account, node)
         if self._team.gate_of(account, node) is None:
@@ -73,9 +76,10 @@ class Gates:
         if login is None:
             return Access(None, f"{account} has not joined it: `gpu join` does that")
         gate = self._open[account, node][0] if (account, node) in self._open else None
-        can_restart = not (login.gate_version or "").startswith(GATES_WITHOUT_RESTARTS)
+        version = login.gate_version or ""
+        abilities = not version.startswith(GATES_WITHOUT_RESTARTS), not version.startswith(GATES_WITHOUT_WORKLOADS)
         return Access(
-            login.name, login.problem or self.trouble(account, node), bool(gate and gate.connected), can_restart
+            login.name, login.problem or self.trouble(account, node), bool(gate and gate.connected), *abilities
         )
 
     async def close(self) -> None:

@@ -3,17 +3,18 @@
 import asyncio
 import os
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from gpucoord.coordinator import readiness
+from gpucoord.coordinator.lookup import UNMADE
 from gpucoord.coordinator.session import Json, Session
 from gpucoord.coordinator.tracking import live_view, progress, route_to, tracking
-from gpucoord.coordinator.views import boost_view, iso, lease_view, node_view, shares_view
+from gpucoord.coordinator.views import boost_view, iso, node_view, shares_view
 from gpucoord.model.errors import BadRequest, GpuError
-from gpucoord.model.lease import Reclaim, State
+from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.model.orders import Change
 from gpucoord.model.units import LONGEST_S
-from gpucoord.policy import steps
+from gpucoord.policy import steps, sweeps
 from gpucoord.policy.admission import check_extension
 from gpucoord.policy.incidents import find_incidents
 
@@ -44,7 +45,9 @@ async def status(session: Session) -> Json:
             node_view(node, sample.reading.source if (sample := samples[node.name]) else None, holders)
             for node in snapshot.nodes
         ],
-        "leases": [live_view(session, lease, incidents) for lease in snapshot.leases],
+        "leases": [
+            live_view(session, lease, incidents) for lease in snapshot.leases if lease.holding or not lease.sweep
+        ],
     }
 
 
@@ -62,15 +65,15 @@ async def track(
     found = session.managed_lease(lease) if attend or to_manage else session.lease(lease)
     if attend:
         session.attend(found)
-    await session.coordinator.until(lambda: progress(session, session.lease(found.id)) != unless, None)
-    return tracking(session, found.id)
+    await session.coordinator.until(lambda: progress(session, session.lease(lease)) != unless, None)
+    return tracking(session, lease)
 
 
-async def history(session: Session, limit: int) -> list[Json]:
+async def history(session: Session, limit: int, with_members: bool = False) -> list[Json]:
     session.caller()
     views = []
-    for lease in session.ledger.history(max(0, min(limit, LONGEST_HISTORY))):
-        views.append(lease_view(lease, session.coordinator.outlook))
+    for lease in session.ledger.history(max(0, min(limit, LONGEST_HISTORY)), with_members):
+        views.append(live_view(session, lease))
         if len(views) % 500 == 0:
             await asyncio.sleep(0)  # a long list must not hold up a grant
     return views
@@ -88,14 +91,28 @@ async def mine(session: Session) -> Json:
     caller = session.caller()
     last = session.ledger.last_lease_of(caller.account, caller.user)
     live = [
-        lease_view(lease, session.coordinator.outlook) for lease in session.ledger.live.values() if caller.owns(lease)
+        live_view(session, lease) for lease in session.ledger.live.values() if caller.owns(lease) and not lease.sweep
     ]
-    return {"live": live, "last": last and lease_view(last, session.coordinator.outlook)}
+    return {"live": live, "last": last and live_view(session, last)}
+
+
+async def members(session: Session, lease: str) -> dict[str, list[int]]:
+    """The numbers of a sweep's members, by state."""
+    session.caller()
+    sweep, found = session.lease(lease), dict[str, list[int]]()
+    if sweep.is_sweep:
+        tally = session.ledger.tally(sweep)
+        for number in tally.numbers:
+            found.setdefault(tally.states.get(number, sweep.state), []).append(number)
+    return found
 
 
 async def release(session: Session, lease: str, force: bool = False) -> Json:
-    if change := steps.release(session.managed_lease(lease), session.caller().name, time.time(), force):
-        session.coordinator.commit([change], time.time())
+    found, user, now = _in_ledger(session, session.managed_lease(lease)), session.caller().name, time.time()
+    if found.is_sweep:
+        session.coordinator.commit(sweeps.release(found, _live_members(session, found), user, now, force), now)
+    elif change := steps.release(found, user, now, force):
+        session.coordinator.commit([change], now)
     return tracking(session, lease)
 
 
@@ -104,10 +121,20 @@ async def extend(session: Session, lease: str, seconds: int | float) -> Json:
     if not 0 < seconds <= LONGEST_S:
         raise BadRequest("a lease is extended by more than zero and at most 3650d")
     if found.ended or found.state is State.STOPPING:
-        raise GpuError(f"it is too late to extend lease {found.id} ({found.state}): ask for a new one")
-    change = steps.extend(found, seconds, coordinator.config.settings.policy, time.time())
+        raise GpuError(f"it is too late to extend lease {found.label} ({found.state}): ask for a new one")
+    if found.id == UNMADE:
+        raise GpuError(f"lease {found.label} is not in line yet: extend it once it is, or all of sweep {found.sweep}")
+    policy = coordinator.config.settings.policy
+    change = steps.extend(found, seconds, policy, time.time())
+    of_members = [
+        steps.extend(each, seconds, policy, time.time())
+        for each in _live_members(session, found)
+        if each.state is not State.STOPPING
+    ]
+    for each in of_members:
+        check_extension(session.ledger.live[each.lease.id], each.lease, coordinator.snapshot(time.time()), time.time())
     if (change.lease.expires_at or change.lease.kept_until or 0) > time.time() + 2 * LONGEST_S:
-        raise BadRequest(f"lease {found.id} already ends more than 3650d from now")
+        raise BadRequest(f"lease {found.label} already ends more than 3650d from now")
     refusal = None
     try:
         check_extension(found, change.lease, coordinator.snapshot(time.time()), time.time())
@@ -116,13 +143,22 @@ async def extend(session: Session, lease: str, seconds: int | float) -> Json:
             raise
         # It answers "still using it?" all the same.
         change, refusal = Change(found.keep(seconds, time.time()), "extended"), str(error)
-    coordinator.commit([change], time.time())
+    coordinator.commit([change, *of_members], time.time())
+    tokens = {each.lease.token for each in (change, *of_members)}
 
     def is_delivered() -> bool:
-        return all(order.token != found.token for order in session.ledger.outbox.values())
+        return all(order.token not in tokens for order in session.ledger.outbox.values())
 
     await coordinator.until(is_delivered, DELIVERY_S)
     return tracking(session, lease) | {"delivered": is_delivered(), "refusal": refusal}
 
 
-OPERATIONS = (status, routes, track, history, rules, mine, release, extend)
+OPERATIONS = (status, routes, track, history, rules, mine, members, release, extend)
+
+
+def _live_members(session: Session, sweep: Lease) -> list[Lease]:
+    return [lease for lease in session.ledger.live.values() if lease.sweep == sweep.id]
+
+
+def _in_ledger(session: Session, lease: Lease) -> Lease:
+    return replace(lease, id=session.ledger.newest_id + 1) if lease.id == UNMADE else lease

@@ -10,7 +10,8 @@ from gpucoord.coordinator.views import lease_view
 from gpucoord.hooks.audience import wants
 from gpucoord.ledger.ledger import WHOLE_NODE, Ledger
 from gpucoord.model.lease import Lease, State
-from gpucoord.model.messages import Event, Letter, Message, Raised, Standing
+from gpucoord.model.members import numbers
+from gpucoord.model.messages import Event, Letter, Member, Message, Raised, Standing
 from gpucoord.model.orders import Change
 from gpucoord.model.settings import Hook
 from gpucoord.model.snapshot import NodeState
@@ -28,6 +29,9 @@ class BatchSizes(dict[int | None, int]):
         self._ledger = ledger
 
     def __missing__(self, batch: int | None) -> int:
+        first = self._ledger.lease(batch) if batch else None
+        if first and first.request.members:
+            return self.setdefault(batch, len(numbers(first.request.members)))
         return self.setdefault(batch, len(self._ledger.batch(batch)) if batch else 0)
 
 
@@ -46,6 +50,8 @@ class Newsroom:
         return Situation(snapshot, self._ledger.live, self._batch_sizes, {*mail.raised, *failing}, long_job, now)
 
     def in_batch(self, lease: Lease) -> Lease:
+        if lease.is_sweep:
+            return replace(lease, batch=lease.id)
         last = self._ledger.last_lease_of(lease.account, lease.user)
         return replace(lease, batch=sweeps.batch_for(lease, self._ledger.live.values(), last))
 
@@ -64,7 +70,7 @@ class Newsroom:
 
     def learn(self, changes: Sequence[Change]) -> None:
         for change in changes:
-            if change.event == "submitted" and change.lease.batch in self._batch_sizes:
+            if change.event == "submitted" and change.lease.batch in self._batch_sizes and not change.lease.sweep:
                 self._batch_sizes[change.lease.batch] += 1
             if change.lease.ended or change.event == "granted":
                 self._has_waited.discard(change.lease.id)
@@ -74,7 +80,7 @@ class Newsroom:
         outlook, mail = self._outlook(), self._ledger.mail
         snapshot = outlook.plan.room.snapshot
         queued = (lease for lease in self._ledger.live.values() if lease.state is State.QUEUED)
-        blocked = [each for each in queued if each.waiting_since <= now and each.id not in outlook.plan.ready]
+        blocked = [each for each in queued if each.in_line_at <= now and each.id not in outlook.plan.ready]
         self._has_waited.update(lease.id for lease in blocked if now - lease.waiting_since >= REAL_WAIT_S)
         drained = [name for name, drains in self._ledger.drains.items() if WHOLE_NODE in drains]
         sights = list(alarms.look_at_nodes(snapshot, drained, self._keeper))
@@ -114,11 +120,17 @@ class Newsroom:
 
     def _story(self, change: Change, is_watched: bool, now: float) -> Message | None:
         lease, settings = change.lease, self._config.settings
+        if lease.is_sweep and (not lease.ended or self._ledger.tally(lease).states):
+            return None  # its members speak, or its summary
         if lease.ended:
-            return stories.of_end(self._ledger.live[lease.id], lease, is_watched, settings.notices.long_job, now)
+            return stories.of_end(
+                self._ledger.live.get(lease.id, lease), lease, is_watched, settings.notices.long_job, now
+            )
         if change.event == "granted":
             is_news = lease.id in self._has_waited or lease.request.start_at
-            return stories.of_start(lease, is_watched, now) if is_news else None
+            story = stories.of_start(lease, is_watched, now) if is_news else None
+            is_first_member = lease.sweep and not self._ledger.tallies[lease.sweep].started_at
+            return story and replace(story, lease_id=lease.sweep) if is_first_member else story
         return stories.of_warning(change, settings.policy, settings.notices.long_job, now)
 
     def _summary(self, lease: Lease, ends: Mapping[int, State], is_watched: bool, now: float) -> Message | None:
@@ -127,5 +139,14 @@ class Newsroom:
             return None
         if any(each.batch == lease.batch and each.id not in ends for each in self._ledger.live.values()):
             return None
-        members = [each._replace(state=ends.get(each.id, each.state)) for each in self._ledger.batch(lease.batch)]
+        if lease.is_sweep:
+            tally = self._ledger.tally(lease)
+            if not tally.states:
+                return None
+            states = ((number, State(tally.states.get(number, lease.state))) for number in tally.numbers)
+            members = [Member(f"{lease.id}.{n}", state, lease.submitted_at, n in tally.states) for n, state in states]
+        else:
+            members = [
+                each._replace(state=ends.get(int(each.id), each.state)) for each in self._ledger.batch(lease.batch)
+            ]
         return sweeps.summary(lease, members, is_watched, self._config.settings.notices.long_job, now)

@@ -16,6 +16,7 @@ from gpucoord.model.errors import BadRequest
 async def notices(session: Session, on_terminal: bool, about: Names | None = None) -> list[Json]:
     """What the caller has yet to be told, oldest first. Asking takes it out of their inbox."""
     situation = session.coordinator.newsroom.situation(time.time())
+    about = about and [str(session.lease(label).id) for label in about]
     return [
         {"event": each.event, "at": iso(each.at), "text": each.sentence(situation.now), "command": each.command}
         for each in empty_inbox(session.ledger.mail, session.caller().name, on_terminal, about, situation)

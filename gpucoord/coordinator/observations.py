@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Node
+from gpucoord.policy.sharing import is_in_use
 
 
 class Observations:
@@ -16,10 +17,26 @@ class Observations:
         gpus = [gpu for node in nodes for gpu in node.gpus]
         empty = {gpu.uuid for gpu in gpus if gpu.empty}
         quiet = empty | {gpu.uuid for gpu in gpus if gpu.reading.utilization_pct == 0}
-        running = {lease.id: {slot.uuid for slot in lease.gpus} for lease in leases if lease.state is State.RUNNING}
-        self.empty_since = {each: self.empty_since.get(each, now) for each, uuids in running.items() if uuids <= empty}
+        leases = [lease for lease in leases if lease.state is State.RUNNING]
+        running = {lease.id: {slot.uuid for slot in lease.gpus} for lease in leases}
+        unused = {each for each, uuids in running.items() if uuids <= empty} | _unused_shares(leases, nodes, now)
+        self.empty_since = {each: self.empty_since.get(each, now) for each in unused}
         self.quiet_since = {
             each: self.quiet_since.get(each, now)
             for each, uuids in running.items()
-            if uuids <= quiet and not uuids <= empty
+            if uuids <= quiet and each not in unused
         }
+
+
+def _unused_shares(leases: Sequence[Lease], nodes: Sequence[Node], now: float) -> set[int]:
+    """Their neighbours' work does not keep them."""
+    sharers: dict[str, list[Lease]] = {}
+    for lease in (lease for lease in leases if lease.request.share_mib):
+        sharers.setdefault(lease.gpus[0].uuid, []).append(lease)
+    return {
+        lease.id
+        for node in (nodes if sharers else ())
+        for gpu in node.gpus
+        for lease in sharers.get(gpu.uuid, ())
+        if not is_in_use(lease, gpu, sharers[gpu.uuid], node, now)
+    }

@@ -6,7 +6,8 @@ from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.model.request import Request
 from gpucoord.model.snapshot import NodeState, Snapshot
 from gpucoord.nodes.poller import Poller
-from gpucoord.policy.placement import candidates, check_possible
+from gpucoord.policy.placement import candidates, has_enough_nodes
+from gpucoord.policy.refusals import check_possible
 
 FIRST_READING_S = 3
 
@@ -28,7 +29,7 @@ async def fitting(coordinator: Coordinator, request: Request) -> Snapshot:
         nodes = coordinator.snapshot(time.time()).nodes
         named = [node for node in nodes if not request.nodes or node.name in request.nodes]
         connecting = [coordinator.fleet.pollers[node.name] for node in named if node.state is NodeState.CONNECTING]
-        if any(node.state is NodeState.UP for node in candidates(request, nodes)):
+        if has_enough_nodes(request, [node for node in candidates(request, nodes) if node.state is NodeState.UP]):
             return not any(map(_is_about_to_report, connecting))
         return not connecting
 

@@ -1,9 +1,9 @@
 """One connected client: who it is, and what it may touch."""
 
-import re
 import shlex
 from typing import TYPE_CHECKING, Any
 
+from gpucoord.coordinator import lookup
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.team import Origin
 from gpucoord.model.errors import BadRequest, NotYours
@@ -55,19 +55,18 @@ class Session:
             raise NotYours(f"only {self.coordinator.greeting['address']} may {deed}")
 
     def lease(self, lease_id: str | int) -> Lease:
-        lease = self.ledger.lease(int(lease_id)) if re.fullmatch(r"[0-9]{1,18}", str(lease_id)) else None
-        if lease is None:
-            raise BadRequest(f"there is no lease {lease_id!r}: `gpu status` and `gpu history` list them")
-        return lease
+        return lookup.find(self.ledger, str(lease_id))
 
     def managed_lease(self, lease_id: str | int) -> Lease:
         lease, caller = self.lease(lease_id), self.caller()
         if caller.may_manage(lease):
             return lease
         if caller.account != lease.account:
-            raise NotYours(f"lease {lease.id} is {lease.owner}'s, and you are no admin: ask them, or {self.team.owner}")
+            raise NotYours(
+                f"lease {lease.label} is {lease.owner}'s, and you are no admin: ask them, or {self.team.owner}"
+            )
         fix = "unset GPU_USER" if lease.user == lease.account else f"export GPU_USER={shlex.quote(lease.user)}"
-        raise NotYours(f"lease {lease.id} is {lease.owner}'s, and you are {caller.name}. If that is you too: {fix}")
+        raise NotYours(f"lease {lease.label} is {lease.owner}'s, and you are {caller.name}. If that is you too: {fix}")
 
     def attend(self, lease: Lease) -> None:
         if lease.request.attended and not lease.ended and lease.id not in self._attended:

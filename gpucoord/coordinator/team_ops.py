@@ -56,7 +56,7 @@ async def vouch(session: Session, node: str, invitation: str, may_replace: bool 
             f"you have joined it as {known.name}, and this login is {origin.login}. "
             f"To change that for all your machines, add --ssh {node}={origin.login}@HOST"
         )
-    if held := [lease.id for lease in session.ledger.live.values() if (lease.runs_as, lease.node) == (account, node)]:
+    if held := [each.label for each in session.ledger.live.values() if each.runs_as == account and node in each.nodes]:
         raise GpuError(f"lease {commas(held)} runs there under your earlier login: let it end first")
     session.ledger.add_member(account, time.time())
     session.ledger.set_login(account, node, Login(origin.login, UNPROVED))
@@ -82,7 +82,7 @@ async def standing(session: Session) -> Json:
             "gate_version": login and login.gate_version,
             "has_gate": bool(login and team.gate_of(account, name)),
         }
-    leases = [str(lease.id) for lease in session.ledger.live.values() if lease.account == account]
+    leases = [lease.label for lease in session.ledger.live.values() if lease.account == account]
     return {"nodes": nodes, "leases": leases, "account": account}
 
 
@@ -96,7 +96,7 @@ async def leave(session: Session, account: str | None = None) -> None:
             raise BadRequest(f"{account!r} is not a member; the members are {commas(session.ledger.members) or 'none'}")
     if account not in session.ledger.members:
         return
-    if held := [lease.id for lease in session.ledger.live.values() if lease.account == account]:
+    if held := [each.label for each in session.ledger.live.values() if each.account == account and not each.sweep]:
         raise GpuError(f"{account} still has lease {commas(held)}: release or wait for it first")
     session.ledger.remove_member(account, time.time())
     session.coordinator.gates.follow()

@@ -1,10 +1,11 @@
 """What a client needs to follow one lease: its view, what to wake for, and where its files are."""
 
 import time
+from collections.abc import Sequence
 
 from gpucoord.coordinator.session import Json, Session
 from gpucoord.coordinator.views import event_view, lease_view
-from gpucoord.model.lease import Lease, State
+from gpucoord.model.lease import Lease, Outcome, State
 from gpucoord.model.snapshot import NodeState
 from gpucoord.model.team import Caller
 from gpucoord.policy import notices, steps
@@ -20,12 +21,15 @@ TOLD_OF = (
     "overtime_warning",
     "called_off",
     "preempted",
+    "restarted",
+    notices.OVER_MEMORY,
 )
 
 
-def live_view(session: Session, lease: Lease, incidents: list[Incident]) -> Json:
-    trouble = session.coordinator.gates.trouble(lease.runs_as, lease.node or "") if lease.holding else None
-    return lease_view(lease, session.coordinator.outlook, incidents, trouble)
+def live_view(session: Session, lease: Lease, incidents: Sequence[Incident] = ()) -> Json:
+    trouble = session.coordinator.gates.trouble_of(lease) if lease.holding else None
+    tally = session.ledger.tally(lease) if lease.is_sweep else None
+    return lease_view(lease, session.coordinator.outlook, incidents, trouble, tally)
 
 
 def route_to(session: Session, caller: Caller, node: str) -> Json:
@@ -41,16 +45,24 @@ def progress(session: Session, lease: Lease) -> Json:
     """The part of a lease's situation that a waiting client wants to hear of."""
     outlook = session.coordinator.outlook
     is_blocked = lease.state is State.QUEUED and lease.request.wait_s != 0 and outlook.is_blocked(lease.id)
-    poller = session.fleet.pollers.get(lease.node or "")
-    state, detail = poller.condition() if poller else (NodeState.ERROR, "it is not in the config")
-    trouble = session.coordinator.gates.trouble(lease.runs_as, lease.node or "") if state is NodeState.UP else detail
+    troubles = {node: why for node in lease.nodes if lease.holding and (why := _trouble(session, lease, node))}
+    tally = session.ledger.tallies.get(lease.id)
     return {
         "state": lease.state,
         "attempt": lease.attempt,
+        "is_false_start": lease.setback in (Outcome.UNSTARTED, Outcome.BROKEN),
         "reclaim_at": lease.reclaim_at,
         "blocked": outlook.reason(lease.id) if is_blocked else None,
-        "node_trouble": trouble if lease.holding else None,
+        "node_trouble": next(iter(troubles.values()), None),
+        "troubled_node": next(iter(troubles), None),
+        "members": tally and [tally.counts[state] for state in State if state is not State.QUEUED],
     }
+
+
+def _trouble(session: Session, lease: Lease, node: str) -> str | None:
+    poller = session.fleet.pollers.get(node)
+    state, detail = poller.condition() if poller else (NodeState.ERROR, "it is not in the config")
+    return session.coordinator.gates.trouble(lease.runs_as, node) if state is NodeState.UP else detail
 
 
 def tracking(session: Session, lease_id: str | int) -> Json:
@@ -58,7 +70,7 @@ def tracking(session: Session, lease_id: str | int) -> Json:
     snapshot = session.coordinator.snapshot(time.time())
     node = snapshot.node(lease.node)
     login = session.team.login(lease.account, lease.node or "")
-    starts = session.ledger.starts_of(lease.id) if lease.request.preemptible else []
+    starts = session.ledger.starts_of(lease.id) if lease.request.may_start_again else []
     return {
         "earlier": [
             {"attempt": start.attempt, "route": route_to(session, caller, start.node)}
@@ -69,6 +81,11 @@ def tracking(session: Session, lease_id: str | int) -> Json:
         "progress": progress(session, lease),
         "token": lease.token,
         "route": node and route_to(session, caller, node.name),
+        "routes": {name: route_to(session, caller, name) for name in lease.nodes[1:] if name in session.fleet.pollers},
+        "memory_total_mib": next(
+            (gpu.reading.memory_total_mib for gpu in (node.gpus if node else ()) if gpu.uuid == lease.gpus[0].uuid),
+            None,
+        ),
         "needs_uuids": node is not None and steps.needs_uuids(node),
         "is_mine": caller.owns(lease),
         "other_login": None if caller.account == lease.account else login.name if login else lease.account,

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
+from gpucoord.coordinator.lookup import UNMADE
 from gpucoord.model.lease import Lease, State
+from gpucoord.model.members import Tally
 from gpucoord.model.reading import Process
 from gpucoord.model.snapshot import Gpu, GpuState, Node
 from gpucoord.model.team import Boost
@@ -17,13 +19,21 @@ NO_TMUX = "tmux is not installed, so nothing can be started there"
 
 
 def lease_view(
-    lease: Lease, outlook: Outlook, incidents: Iterable[Incident] = (), gate_trouble: str | None = None
+    lease: Lease,
+    outlook: Outlook,
+    incidents: Iterable[Incident] = (),
+    gate_trouble: str | None = None,
+    tally: Tally | None = None,
 ) -> dict[str, Any]:
+    """An ended sweep needs its `tally`."""
     request, is_queued = lease.request, lease.state is State.QUEUED
+    tally = tally or outlook.plan.room.snapshot.tallies.get(lease.id)
     place = outlook.place(lease.id) if is_queued else None
-    is_booked_clear = is_queued and not place and outlook.is_waiting(lease.id) and not outlook.in_the_way(lease.id)
-    return {
-        "id": str(lease.id),
+    is_booked_clear = (
+        request.start_at and not place and outlook.is_waiting(lease.id) and not outlook.in_the_way(lease.id)
+    )
+    view = {
+        "id": lease.label,
         "user": lease.user,
         "account": lease.account,
         "state": lease.state,
@@ -31,12 +41,24 @@ def lease_view(
         "name": request.name,
         "note": request.note,
         "gpus": [vars(slot) for slot in lease.gpus],
-        "gpu_count": request.gpus,
+        "gpu_count": request.size,
+        "node_count": request.node_count,
+        "type": request.model,
+        "min_memory_mib": request.min_mib,
+        "share_mib": request.share_mib,
+        "after": list(request.after),
+        "restart": request.restart,
+        "restarts": lease.restarts,
+        "port": request.port,
+        "snapshot": request.snapshot,
+        "code_changed": lease.code_changed,
+        "member_of": lease.sweep and str(lease.sweep),
+        "sweep": None,
         "time_s": request.time_s,
         "strict": request.strict,
         "overtime": lease.overtime,
         "preemptible": request.preemptible,
-        "max_time_s": {node: seconds for node, seconds in request.max_time.items() if lease.node in (None, node)},
+        "max_time_s": {node: seconds for node, seconds in request.max_time.items() if node in (lease.nodes or [node])},
         "submitted_at": iso(lease.submitted_at),
         "booked_at": iso(request.start_at),
         "started_at": iso(lease.started_at),
@@ -54,6 +76,18 @@ def lease_view(
         "gate_trouble": gate_trouble,
         "incidents": [_incident_view(each) for each in incidents if each.lease.id == lease.id],
     }
+    if is_queued and lease.id == UNMADE:
+        view["reason"] = f"it awaits its turn in sweep {lease.sweep}"
+    return view | _sweep_view(lease, tally) if tally and lease.is_sweep else view
+
+
+def _sweep_view(sweep: Lease, tally: Tally) -> dict[str, Any]:
+    """It is `running` from its first member's start. Its place in line is its next member's."""
+    counts = {state: tally.counts[state] for state in State}
+    counts[sweep.state if sweep.ended else State.QUEUED] += tally.unmade
+    state = sweep.state if sweep.ended else "stopping" if sweep.reason else "running" if tally.started_at else "queued"
+    progress = {"members": len(tally.numbers), "at_once": sweep.request.at_once, "states": counts}
+    return {"state": state, "started_at": iso(tally.started_at), "sweep": progress}
 
 
 def boost_view(boost: Boost) -> dict[str, Any]:
@@ -86,27 +120,28 @@ def _process_view(process: Process) -> dict[str, Any]:
     return {key: getattr(process, key) for key in ("pid", "type", "name", "user", "memory_mib")}
 
 
-def node_view(node: Node, source: str | None, holders: Mapping[str, Lease]) -> dict[str, Any]:
+def node_view(node: Node, source: str | None, holders: Mapping[str, list[Lease]]) -> dict[str, Any]:
     return {
         "name": node.name,
         "state": node.state,
         "detail": node.detail or (None if node.has_tmux else NO_TMUX),
         "source": source,
         "age_s": None if node.age_s is None else round(node.age_s, 1),
-        "gpus": [_gpu_view(gpu, holders.get(gpu.uuid)) for gpu in node.gpus],
+        "gpus": [_gpu_view(gpu, holders.get(gpu.uuid, [])) for gpu in node.gpus],
     }
 
 
-def _gpu_view(gpu: Gpu, holder: Lease | None) -> dict[str, Any]:
+def _gpu_view(gpu: Gpu, holders: list[Lease]) -> dict[str, Any]:
     reading = gpu.reading
-    leased = holder is not None and gpu.state is not GpuState.UNHEALTHY
+    leased = bool(holders) and gpu.state is not GpuState.UNHEALTHY
     return {
         "index": gpu.index,
         "uuid": reading.uuid,
         "name": reading.name,
         "state": GpuState.LEASED if leased else gpu.state,
         "detail": gpu.drained if leased else gpu.detail,
-        "leases": [str(holder.id)] if holder else [],
+        "leases": [holder.label for holder in holders],
+        "mig_of": reading.parent,
         "memory_total_mib": reading.memory_total_mib,
         "memory_used_mib": reading.memory_used_mib,
         "utilization_pct": reading.utilization_pct,

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from datetime import datetime
+from itertools import pairwise
 
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.feed import Parts
@@ -33,7 +35,7 @@ async def watch(session: Session) -> Json:
 
 async def soonest(session: Session) -> list[Json]:
     """When a request of the caller's for 1, 2, 4... GPUs would start."""
-    caller, answers = session.caller(), []
+    caller, answers = session.caller(), list[Json]()
     largest = max((len(node.whole_gpus) for node in session.coordinator.snapshot(time.time()).nodes), default=0)
     for size in sorted({largest, *(2**power for power in range(largest.bit_length()))} - {0}):
         now = time.time()
@@ -46,6 +48,10 @@ async def soonest(session: Session) -> list[Json]:
         place = outlook.place(asked.id)
         answers.append({"gpus": size, "now": asked.id in outlook.plan.ready, "eta": iso(place.eta if place else None)})
         await asyncio.sleep(0)  # a grant may be waiting
+    # A small one may be promised GPUs that are slow to be taken back. It would take a larger one's if those came first.
+    for smaller, larger in reversed(list(pairwise(answers))):
+        if smaller["eta"] and larger["eta"]:
+            smaller["eta"] = min(smaller["eta"], larger["eta"], key=datetime.fromisoformat)
     return answers
 
 
@@ -63,6 +69,6 @@ def _shared_parts(coordinator: Coordinator) -> Parts:
             about,
             coordinator.snapshot(time.time()),
             coordinator.outlook,
-            lambda lease: coordinator.gates.trouble(lease.runs_as, lease.node or ""),
+            coordinator.gates.trouble_of,
         )
     return coordinator.feed.parts

@@ -5,11 +5,14 @@ A node's driver is a folder of plain files, so that a stand-in for NVML can read
     driver      VERSION CONDITION SECONDS       ok, slow, wedged or mismatch
     gpus        a line a GPU: UUID TOTAL_MIB UNLISTED_MIB FAULT MODEL       fault: ok, lost, reset or ecc
     procs/*     PID INDEX MIB TYPE NAME         listed for as long as that process lives
+    topo        if it is there, what `nvidia-smi topo -m` prints
+    mig         if it is there, a line an instance: GPU_INDEX PROFILE TOTAL_MIB UUID. They are numbered after the GPUs
     lively      if it is there, busy GPUs do not all read 97 %
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import sys
@@ -26,6 +29,12 @@ def folder_of_this_node() -> str:
 def read_gpus(folder: str) -> list[list[str]]:
     with open(os.path.join(folder, "gpus")) as lines:
         return [line.rstrip("\n").split(" ", 4) for line in lines]
+
+
+def read_instances(folder: str) -> list[list[str]]:
+    with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, "mig")) as lines:
+        return [line.split() for line in lines]
+    return []
 
 
 def read_condition(folder: str) -> list[str]:
@@ -63,6 +72,10 @@ def _is_alive(pid: str) -> bool:
 
 def nvidia_smi(arguments: list[str]) -> int:
     folder = folder_of_this_node()
+    if "topo" in arguments:
+        with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, "topo")) as table:
+            print(table.read())
+        return 0
     while read_condition(folder)[1] == "wedged":
         time.sleep(0.05)
     version, condition, seconds = read_condition(folder)
@@ -89,8 +102,39 @@ def nvidia_smi(arguments: list[str]) -> int:
             sys.stdout.flush()
             sys.stdout.buffer.write(b'<?xml version="1.0" ?>\n' + document.encode(errors="surrogateescape"))
         else:
-            print("\n".join(f"GPU {index}: {gpu[4]} (simulated; UUID: {gpu[0]})" for index, gpu in survivors))
+            for index, gpu in survivors:
+                print(f"GPU {index}: {gpu[4]} (simulated; UUID: {gpu[0]})")
+                for number, (_, each) in enumerate(_instances_of(folder, index)):
+                    print(f"  MIG {each[1]}     Device  {number}: (UUID: {each[3]})")
     return GPU_LOST if lost else 0
+
+
+def _instances_of(folder: str, index: int) -> list[tuple[int, list[str]]]:
+    numbered = enumerate(read_instances(folder), len(read_gpus(folder)))
+    return [(own_index, each) for own_index, each in numbered if int(each[0]) == index]
+
+
+def _listing(processes: list[list[str]], place: str = "") -> str:
+    return "".join(  # names go in raw, as the real one's do
+        f"<process_info>{place}<pid>{pid}</pid><type>{kind}</type><process_name>{name}</process_name>"
+        f"<used_memory>{mib} MiB</used_memory></process_info>"
+        for pid, _, mib, kind, name in processes
+    )
+
+
+def _mig(folder: str, index: int) -> tuple[str, str]:
+    """Its instances, and their processes."""
+    devices = listing = ""
+    for number, (own_index, each) in enumerate(_instances_of(folder, index)):
+        place = f"<gpu_instance_id>{number + 1}</gpu_instance_id><compute_instance_id>0</compute_instance_id>"
+        processes = read_processes(folder, own_index)
+        memory = f"<total>{each[2]} MiB</total><used>{12 + sum(int(process[2]) for process in processes)} MiB</used>"
+        devices += f"<mig_device><index>{number}</index>{place}<fb_memory_usage>{memory}</fb_memory_usage></mig_device>"
+        listing += _listing(processes, place)
+    return (
+        devices and f"<mig_mode><current_mig>Enabled</current_mig></mig_mode><mig_devices>{devices}</mig_devices>",
+        listing,
+    )
 
 
 def _xml(folder: str, index: int, gpu: list[str]) -> str:
@@ -100,14 +144,10 @@ def _xml(folder: str, index: int, gpu: list[str]) -> str:
     load = 97
     if os.path.exists(os.path.join(folder, "lively")):
         load = round(75 + 24 * math.sin(time.time() / 7 + ord(uuid[-1])))
-    listing = "".join(  # names go in raw, as the real one's do
-        f"<process_info><pid>{pid}</pid><type>{kind}</type><process_name>{name}</process_name>"
-        f"<used_memory>{mib} MiB</used_memory></process_info>"
-        for pid, _, mib, kind, name in processes
-    )
+    instances, on_instances = _mig(folder, index)
     return f"""<gpu id="00000000:{index + 1:02X}:00.0">
 <product_name>{escape(model)}</product_name><uuid>{uuid}</uuid><minor_number>{index}</minor_number>
-<gpu_recovery_action>{"Reset" if fault == "reset" else "None"}</gpu_recovery_action>
+{instances}<gpu_recovery_action>{"Reset" if fault == "reset" else "None"}</gpu_recovery_action>
 <fb_memory_usage><total>{total} MiB</total><reserved>480 MiB</reserved>
 <used>{int(unlisted) + sum(int(process[2]) for process in processes)} MiB</used></fb_memory_usage>
 <utilization><gpu_util>{load if busy else 0} %</gpu_util></utilization>
@@ -115,21 +155,21 @@ def _xml(folder: str, index: int, gpu: list[str]) -> str:
 <temperature><gpu_temp>{71 if busy else 33} C</gpu_temp></temperature>
 <gpu_power_readings><power_draw>{312 if busy else 58}.00 W</power_draw>
 <current_power_limit>400.00 W</current_power_limit></gpu_power_readings>
-<processes>{listing}</processes></gpu>
+<processes>{_listing(processes)}{on_instances}</processes></gpu>
 """
 
 
 def train(arguments: list[str]) -> int:
     """Hold memory on the visible GPUs, as CUDA would, for the seconds given (default 20)."""
     folder = folder_of_this_node()
-    gpus = read_gpus(folder)
+    gpus = read_gpus(folder) + [[each[3], each[2]] for each in read_instances(folder)]
     uuids = [gpu[0] for gpu in gpus]
     visible = filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(","))
     indexes = [uuids.index(device) if device in uuids else int(device) for device in visible]
     if not indexes:
         sys.exit("train.py: no GPU is visible")
     for index in indexes:
-        add_process(folder, os.getpid(), index, int(gpus[index][1]) * 3 // 5)
+        add_process(folder, os.getpid(), index, int(os.environ.get("GPU_MEMORY_MIB", gpus[index][1])) * 3 // 5)
     print(f"training on {os.environ['HOSTNAME']}, simulated GPU {','.join(map(str, indexes))}", flush=True)
     steps = int(arguments[0]) if arguments else 20
     try:

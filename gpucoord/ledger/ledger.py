@@ -14,6 +14,7 @@ from gpucoord.ledger.rows import read_leases, write_lease
 from gpucoord.model.errors import GpuError
 from gpucoord.model.history import Span
 from gpucoord.model.lease import Lease, State
+from gpucoord.model.members import Tally
 from gpucoord.model.messages import Letter, Member
 from gpucoord.model.orders import Change, Order
 from gpucoord.model.reading import GpuReading
@@ -38,6 +39,7 @@ class Ledger:
         self.id: str = db.table("meta").get("id")["value"]
         self.newest_id: int = db.execute("SELECT coalesce(max(id), 0) FROM leases").fetchone()[0]
         self.live = {lease.id: lease for lease in read_leases(self._db, "ended_at IS NULL ORDER BY id")}
+        self.tallies = {lease.id: self._read_tally(lease) for lease in self.live.values() if lease.is_sweep}
         self.outbox = {
             row["id"]: Order(
                 row["node"], row["verb"], row["token"], row["attempt"], json.loads(row["args"]), row["account"]
@@ -78,10 +80,7 @@ class Ledger:
             self.mail.write(letters)
         self.outbox.update(orders)
         for change in changes:
-            self.newest_id = max(self.newest_id, change.lease.id)
-            self.live[change.lease.id] = change.lease
-            if change.lease.ended:
-                del self.live[change.lease.id]
+            self._mirror(change.lease)
 
     def delivered(self, order_id: int) -> None:
         self.outbox.pop(order_id, None)
@@ -154,12 +153,19 @@ class Ledger:
     def lease_by_token(self, token: str) -> Lease | None:
         return next(read_leases(self._db, "token = ?", token), None)
 
-    def history(self, limit: int) -> Iterator[Lease]:
+    def member(self, sweep_id: int, number: int) -> Lease | None:
+        return next(read_leases(self._db, "sweep = ? AND member = ?", sweep_id, number), None)
+
+    def tally(self, sweep: Lease) -> Tally:
+        return self.tallies.get(sweep.id) or self._read_tally(sweep)
+
+    def history(self, limit: int, with_members: bool = True) -> Iterator[Lease]:
         """The leases that ended last, newest first."""
-        return read_leases(self._db, "ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit)
+        where = "ended_at IS NOT NULL AND (? OR sweep IS NULL) ORDER BY ended_at DESC, id DESC LIMIT ?"
+        return read_leases(self._db, where, with_members, limit)
 
     def batch(self, first_id: int) -> list[Member]:
-        query = "SELECT id, state, submitted_at, attempt > 0 FROM leases WHERE batch = ? ORDER BY id"
+        query = "SELECT id || '', state, submitted_at, attempt > 0 FROM leases WHERE batch = ? ORDER BY id"
         return [Member(row[0], State(row[1]), row[2], bool(row[3])) for row in self._db.execute(query, [first_id])]
 
     def usage(self, since: float) -> Iterator[Span]:
@@ -187,6 +193,24 @@ class Ledger:
         return list(
             self._db.query(f"SELECT * FROM events WHERE {where} ORDER BY id DESC LIMIT ?", [after_id, *but, limit])
         )[::-1]
+
+    def _mirror(self, lease: Lease) -> None:
+        self.newest_id = max(self.newest_id, lease.id)
+        self.live[lease.id] = lease
+        if lease.request.members and lease.id not in self.tallies:
+            self.tallies[lease.id] = Tally(lease.request.members)
+        if lease.sweep and lease.member is not None:
+            self.tallies[lease.sweep].note(lease.member, lease.state, lease.started_at, lease.exit_code)
+        if lease.ended:
+            del self.live[lease.id]
+            self.tallies.pop(lease.id, None)
+
+    def _read_tally(self, sweep: Lease) -> Tally:
+        tally = Tally(sweep.request.members or "")
+        query = "SELECT member, state, started_at, exit_code FROM leases WHERE sweep = ? ORDER BY id"
+        for row in self._db.execute(query, [sweep.id]):
+            tally.note(*row)
+        return tally
 
     def _log(self, at: float, kind: str, lease_id: int | None, node: str | None, detail: str | None) -> None:
         self.events_logged += 1

@@ -150,3 +150,27 @@ def m004_messages(db: Database) -> None:
         )""",
     ):
         db.execute(statement)
+
+
+@migrations()
+def m005_workloads(db: Database) -> None:
+    for statement in (
+        "ALTER TABLE leases ADD COLUMN sweep INTEGER REFERENCES leases (id)",
+        "ALTER TABLE leases ADD COLUMN member INTEGER",
+        "ALTER TABLE leases ADD COLUMN part REAL NOT NULL DEFAULT 1",
+        "ALTER TABLE leases ADD COLUMN eligible_at REAL",
+        "ALTER TABLE leases ADD COLUMN restarts INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE leases ADD COLUMN setback TEXT",
+        "ALTER TABLE leases ADD COLUMN rendezvous_port INTEGER",
+        "ALTER TABLE leases ADD COLUMN code_changed TEXT",
+        "CREATE UNIQUE INDEX each_member_once ON leases (sweep, member) WHERE sweep IS NOT NULL",
+        "ALTER TABLE lease_gpus ADD COLUMN is_share INTEGER NOT NULL DEFAULT 0",
+        "DROP INDEX one_gpu_one_holder",
+        "CREATE UNIQUE INDEX one_gpu_one_holder ON lease_gpus (uuid) WHERE held AND NOT is_share",
+        "CREATE INDEX gpus_held ON lease_gpus (uuid) WHERE held",
+        """CREATE TRIGGER shares_only_beside_shares BEFORE INSERT ON lease_gpus
+            WHEN new.held
+                AND EXISTS (SELECT 1 FROM lease_gpus WHERE uuid = new.uuid AND held AND is_share != new.is_share)
+            BEGIN SELECT RAISE(ABORT, 'a share beside an exclusive lease'); END""",
+    ):
+        db.execute(statement)

@@ -31,7 +31,7 @@ class Span:
     @classmethod
     def of(cls, lease: Lease, until: float) -> Self:
         start, rate = lease.started_at or 0, PREEMPTIBLE_RATE if lease.request.preemptible else 1.0
-        return cls(lease.owner, len(lease.gpus), start, max(start, until), rate, lease.id, lease.attempt, lease.node)
+        return cls(lease.owner, lease.amount, start, max(start, until), rate, lease.id, lease.attempt, lease.node)
 
 
 class History:

@@ -1,5 +1,6 @@
 """A lease, and every step it can take. Each step returns a new lease."""
 
+import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -25,11 +26,24 @@ ENDED = frozenset({State.COMPLETED, State.FAILED, State.RELEASED, State.EXPIRED,
 INTERRUPTED = "interrupted"
 HOLDING = frozenset({State.STARTING, State.RUNNING, State.STOPPING})
 NEXT_STATES: dict[State, frozenset[State]] = {
-    State.QUEUED: frozenset({State.STARTING, State.RUNNING, State.RELEASED, State.EXPIRED}),
+    State.QUEUED: ENDED - {State.LOST} | {State.STARTING, State.RUNNING},
     State.STARTING: ENDED | {State.QUEUED, State.RUNNING, State.STOPPING},
     State.RUNNING: ENDED | {State.STOPPING},
     State.STOPPING: ENDED | {State.QUEUED},
 } | dict.fromkeys(ENDED, frozenset())
+
+
+class Outcome(StrEnum):
+    """What a node says of one start of a lease."""
+
+    RUNNING = "running"
+    EXITED = "exited"  # by itself
+    STOPPED = "stopped"  # on request
+    PREEMPTED = "preempted"  # on request, and it may be started again
+    TIMED_OUT = "timed_out"  # by its supervisor, under --strict or max_time
+    UNSTARTED = "unstarted"  # the order never arrived, and can no longer take effect
+    BROKEN = "broken"  # it could not be started
+    LOST = "lost"
 
 
 class Reclaim(StrEnum):
@@ -38,6 +52,12 @@ class Reclaim(StrEnum):
     IDLE = "idle"
     PREEMPTIBLE = "preemptible"
     OVERTIME = "overtime"
+
+
+OF_ONE_START = (
+    *("started_at", "expires_at", "reason", "reclaim", "reclaim_at"),
+    *("setback", "exit_code", "signal", "rendezvous_port"),
+)
 
 
 class IllegalStep(Exception):
@@ -76,6 +96,25 @@ class Lease:
     reclaim_at: float | None = None  # when, as its owner was warned
     shown_up: bool = False  # a booking has been used
     batch: int | None = None  # the first of the jobs that it was submitted with
+    sweep: int | None = None  # the one that it is a member of
+    member: int | None = None
+    part: float = 1.0  # of each GPU: less for a share or a MIG instance. A guess until it is granted
+    eligible_at: float | None = None  # when it joins the queue, after those it awaited or a pause before a restart
+    restarts: int = 0  # in a row
+    setback: Outcome | None = None  # nobody asked it to stop: this befell one of its nodes or GPUs
+    vacated: tuple[str, ...] = ()  # nodes that it has given back, while another has yet to answer
+    rendezvous_port: int | None = None
+    code_changed: str | None = None  # what was modified while it waited
+
+    @cached_property
+    def label(self) -> str:
+        """Its id for people. A member's own number is only the ledger's."""
+        return str(self.id) if self.sweep is None else f"{self.sweep}.{self.member}"
+
+    @property
+    def is_sweep(self) -> bool:
+        """A sweep stands for its members. It holds nothing, so here it is `queued` until it ends."""
+        return self.request.members is not None
 
     @cached_property
     def owner(self) -> str:
@@ -85,7 +124,17 @@ class Lease:
     def shape(self) -> tuple[object, ...]:
         """All that decides which GPUs it could ever have, its account first."""
         it = self.request
-        return self.account, it.kind, it.gpus, it.node_count, it.gpu_ids, it.nodes, it.preemptible
+        which = it.gpus, it.node_count, it.gpu_ids, it.nodes, it.model, it.min_mib, it.share_mib, it.mig
+        return self.account, it.kind, *which, it.preemptible, it.port, self.needs_new_gate
+
+    @property
+    def needs_new_gate(self) -> bool:
+        return self.request.needs_new_gate or self.sweep is not None
+
+    @cached_property
+    def amount(self) -> float:
+        """How many GPUs it counts as."""
+        return self.request.size * self.part
 
     @cached_property
     def likeness(self) -> tuple[object, ...]:
@@ -99,7 +148,15 @@ class Lease:
 
     @property
     def waiting_since(self) -> float:
-        return self.request.start_at or self.submitted_at
+        return self.request.start_at or self.eligible_at or self.submitted_at
+
+    @property
+    def awaits_others(self) -> bool:
+        return bool(self.request.after) and self.eligible_at is None
+
+    @cached_property
+    def in_line_at(self) -> float:
+        return math.inf if self.is_sweep or self.awaits_others else self.request.start_at or self.eligible_at or 0
 
     @property
     def booked_until(self) -> float | None:
@@ -108,7 +165,7 @@ class Lease:
     @cached_property
     def stop_at(self) -> float | None:
         """When it is stopped, whoever is or is not waiting."""
-        longest = self.request.max_time.get(self.node or "")
+        longest = min(filter(None, map(self.request.max_time.get, self.nodes)), default=None)
         limits = [self.expires_at if self.request.strict else None, longest and (self.started_at or 0) + longest]
         return min(filter(None, limits), default=None)
 
@@ -141,9 +198,21 @@ class Lease:
     def node(self) -> str | None:
         return self.gpus[0].node if self.gpus else None
 
+    @cached_property
+    def nodes(self) -> tuple[str, ...]:
+        """In the order of their ranks."""
+        return tuple(dict.fromkeys(slot.node for slot in self.gpus))
+
+    @cached_property
+    def held_gpus(self) -> tuple[Slot, ...]:
+        return tuple(slot for slot in self.gpus if slot.node not in self.vacated) if self.holding else ()
+
+    def report_key(self, node: str) -> str:
+        return self.token if node == self.node else f"{self.token} {node}"
+
     def grant(self, gpus: tuple[Slot, ...], now: float) -> Self:
         if self.state is not State.QUEUED or len(gpus) != self.request.size:
-            raise IllegalStep(f"lease {self.id} is {self.state} and asked for {self.request.size} GPUs")
+            raise IllegalStep(f"lease {self.label} is {self.state} and asked for {self.request.size} GPUs")
         return self._become(
             State.STARTING if self.request.kind.has_session else State.RUNNING,
             gpus=gpus,
@@ -154,18 +223,18 @@ class Lease:
 
     def confirm_start(self) -> Self:
         if self.state is not State.STARTING:
-            raise IllegalStep(f"lease {self.id} is {self.state}, not starting")
+            raise IllegalStep(f"lease {self.label} is {self.state}, not starting")
         return self._become(State.RUNNING)
 
     def requeue(self) -> Self:
         """It keeps its age. A job that has run goes on waiting whatever becomes of its client."""
         request = self.request
-        if self.state is State.STOPPING:
-            if self.reclaim is not Reclaim.PREEMPTIBLE:
-                raise IllegalStep(f"lease {self.id} was not preempted")
+        if self.state is State.STOPPING and self.setback is not Outcome.UNSTARTED:
+            if self.reclaim is not Reclaim.PREEMPTIBLE and not self.setback:
+                raise IllegalStep(f"lease {self.label} was not preempted")
             request = replace(request, wait_s=None, attended=False)
-        as_new = dict.fromkeys(("started_at", "expires_at", "reason", "reclaim", "reclaim_at"))
-        return self._become(State.QUEUED, request=request, gpus=(), overtime=False, **as_new)
+        as_new = dict.fromkeys(OF_ONE_START)
+        return self._become(State.QUEUED, request=request, gpus=(), vacated=(), overtime=False, **as_new)
 
     def stop(self, reason: str, reclaim: Reclaim | None = None) -> Self:
         return self._become(State.STOPPING, reason=reason, reclaim=reclaim, reclaim_at=None)
@@ -176,12 +245,12 @@ class Lease:
         if state not in ENDED:
             raise IllegalStep(f"{state} is not an end")
         at = max(at, self.started_at or self.submitted_at)
-        over = {"overtime": False, "reclaim": None, "reclaim_at": None}
+        over = {"overtime": False, "reclaim": None, "reclaim_at": None, "setback": None, "vacated": ()}
         return self._become(state, ended_at=at, reason=reason, exit_code=exit_code, signal=signal, **over)
 
     def extend(self, seconds: float, now: float) -> Self:
         if self.ended or self.state is State.STOPPING:
-            raise IllegalStep(f"lease {self.id} is {self.state}")
+            raise IllegalStep(f"lease {self.label} is {self.state}")
         if self.expires_at is not None:
             kept = self.keep(seconds, now) if self.reclaim is Reclaim.IDLE else self.keep(0, now)
             return replace(kept, expires_at=max(self.expires_at, now) + seconds, overtime=False)
@@ -196,5 +265,5 @@ class Lease:
 
     def _become(self, state: State, **changes: Any) -> Self:
         if state not in NEXT_STATES[self.state]:
-            raise IllegalStep(f"lease {self.id} cannot go from {self.state} to {state}")
+            raise IllegalStep(f"lease {self.label} cannot go from {self.state} to {state}")
         return replace(self, state=state, **changes)

@@ -20,6 +20,8 @@ class Event(StrEnum):
     IDLE = "idle"
     OVERTIME = "overtime"
     PREEMPTED = "preempted"
+    RESTARTED = "restarted"
+    OVER_MEMORY = "over_memory"
     TRESPASS = "trespass"
     WRONG_GPU = "wrong_gpu"
     NODE_DOWN = "node_down"
@@ -91,7 +93,7 @@ class Letter:
 class Member(NamedTuple):
     """As much of a job as its batch's summary needs."""
 
-    id: int
+    id: str
     state: State
     submitted_at: float
     has_started: bool

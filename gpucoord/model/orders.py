@@ -1,11 +1,10 @@
 """What the coordinator and a node's gate tell each other about a lease."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, Self
 
-from gpucoord.model.lease import Lease
-from gpucoord.model.request import LONGEST_LABEL
+from gpucoord.model.checks import LONGEST_LABEL
+from gpucoord.model.lease import Lease, Outcome
 from gpucoord.model.text import printable
 
 
@@ -21,17 +20,6 @@ class Order:
     account: str | None = None  # whose gate; None for the coordinator's own
 
 
-class Outcome(StrEnum):
-    RUNNING = "running"
-    EXITED = "exited"  # by itself
-    STOPPED = "stopped"  # on request
-    PREEMPTED = "preempted"  # on request, and it may be started again
-    TIMED_OUT = "timed_out"  # by its supervisor, under --strict or max_time
-    UNSTARTED = "unstarted"  # the order never arrived, and can no longer take effect
-    BROKEN = "broken"  # it could not be started
-    LOST = "lost"
-
-
 @dataclass(frozen=True)
 class Report:
     token: str
@@ -41,6 +29,8 @@ class Report:
     exit_code: int | None = None
     signal: int | None = None
     detail: str | None = None
+    is_gone: bool = False  # nothing of it still runs, so it could safely start again
+    code_changed: str | None = None
 
     @classmethod
     def from_gate(cls, news: dict[str, Any], now: float) -> Self:
@@ -56,8 +46,14 @@ class Report:
             now - seconds_ago if 0 <= seconds_ago <= now else now,
             exit_code=codes[0],
             signal=codes[1],
-            detail=printable(str(news["detail"])[:LONGEST_LABEL]) if news.get("detail") else None,
+            detail=_text(news.get("detail")),
+            is_gone=news.get("is_gone") is True,
+            code_changed=_text(news.get("code_changed")),
         )
+
+
+def _text(value: object) -> str | None:
+    return printable(str(value)[:LONGEST_LABEL]) if value else None
 
 
 @dataclass(frozen=True)

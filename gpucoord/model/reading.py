@@ -32,6 +32,8 @@ class GpuReading:
     fault: str | None = None  # why it is unhealthy
     blind: str | None = None  # why work on it could go unseen
     mig_instances: int | None = None  # None unless MIG is on
+    parent: int | None = None  # the index of the GPU that it is a MIG instance of. Its own follows all real GPUs'
+    links: tuple[str, ...] = ()  # to each GPU by index, as `nvidia-smi topo -m` has them; empty if unknown
     drives_display: bool = False
     reserve_counts_as_used: bool = False  # an older vGPU: idle, it still shows memory in use
     processes: tuple[Process, ...] = ()
@@ -41,7 +43,8 @@ class GpuReading:
         processes = tuple(
             Process(**process | {"lineage": tuple(process.get("lineage", ()))}) for process in data.get("processes", ())
         )
-        return cls(**{key: value for key, value in data.items() if key != "processes"}, processes=processes)
+        typed: dict[str, Any] = {"processes": processes, "links": tuple(data.get("links", ()))}
+        return cls(**data | typed)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class Policy:
     idle_after: float = 30.0 * MINUTE
     grace: float = 15.0 * MINUTE
     hold_limit: float = 4.0 * HOUR
+    restart_after: float = 10.0
+    restart_limit: int = 5
     cap: int | None = None
     hard_cap: int | None = None
     max_time: float | None = None

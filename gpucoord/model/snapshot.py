@@ -7,6 +7,7 @@ from functools import cached_property
 
 from gpucoord.model.history import History
 from gpucoord.model.lease import Lease
+from gpucoord.model.members import Tally
 from gpucoord.model.orders import Report
 from gpucoord.model.reading import GpuReading, Process
 from gpucoord.model.settings import Policy, Quotas
@@ -60,6 +61,7 @@ class Access:
     closed: str | None = None  # why nothing can be started there as that account
     connected: bool = True  # whether its gate is ready for an order
     can_restart: bool = True  # whether that gate is new enough for preemptible jobs
+    is_current: bool = True  # and for shares, MIG instances, many nodes, sweeps and services
 
 
 NO_NEWS = Access()
@@ -84,16 +86,28 @@ class Node:
     @cached_property
     def whole_gpus(self) -> list[Gpu]:
         """Those that MIG has not split."""
+        return [gpu for gpu in self.devices if gpu.reading.parent is None]
+
+    @cached_property
+    def devices(self) -> list[Gpu]:
+        """All that can be leased: whole GPUs, and MIG instances."""
         return [gpu for gpu in self.gpus if gpu.reading.mig_instances is None]
 
     @cached_property
+    def is_uniform(self) -> bool:
+        """Whether any of its GPUs would do as well as any others."""
+        readings = [gpu.reading for gpu in self.devices]
+        links = {link for reading in readings for link in reading.links} - {"X"}
+        return len(links) <= 1 and len({each.name for each in readings}) <= 1 and self.devices == self.whole_gpus
+
+    @cached_property
     def is_in_service(self) -> bool:
-        return all(gpu.in_service for gpu in self.whole_gpus)
+        return all(gpu.in_service for gpu in self.devices)
 
     @cached_property
     def clear_gpus(self) -> list[Gpu]:
         """Those that read as free, desktops' last."""
-        return sorted((gpu for gpu in self.whole_gpus if gpu.state is GpuState.FREE), key=lambda gpu: gpu.desktop)
+        return sorted((gpu for gpu in self.devices if gpu.state is GpuState.FREE), key=lambda gpu: gpu.desktop)
 
     @cached_property
     def working_gpus(self) -> list[Gpu]:
@@ -105,7 +119,7 @@ class Snapshot:
     nodes: tuple[Node, ...]
     leases: tuple[Lease, ...]  # those that have not ended, oldest first
     policy: Policy = field(default_factory=Policy)
-    reports: Mapping[str, Report] = field(default_factory=dict)  # the latest, by token
+    reports: Mapping[str, Report] = field(default_factory=dict)  # the latest, by `Lease.report_key`
     empty_since: Mapping[int, float] = field(default_factory=dict)  # leases with nothing on their GPUs
     quiet_since: Mapping[int, float] = field(default_factory=dict)  # leases whose processes leave their GPUs idle
     freed_at: Mapping[str, float] = field(default_factory=dict)  # when each GPU's last lease ended, by UUID
@@ -115,10 +129,15 @@ class Snapshot:
     quotas: Quotas = field(default_factory=Quotas)
     boosts: tuple[Boost, ...] = ()
     history: History = field(default_factory=History)
+    tallies: Mapping[int, Tally] = field(default_factory=dict)  # of sweeps that have not ended
 
     def node(self, name: str | None) -> Node | None:
         return next((node for node in self.nodes if node.name == name), None)
 
-    def holders(self) -> dict[str, Lease]:
-        """Who holds each GPU, by UUID."""
-        return {slot.uuid: lease for lease in self.leases if lease.holding for slot in lease.gpus}
+    def holders(self) -> dict[str, list[Lease]]:
+        """Who holds each GPU, by UUID. Only shares are ever more than one."""
+        found: dict[str, list[Lease]] = {}
+        for lease in self.leases:
+            for slot in lease.held_gpus:
+                found.setdefault(slot.uuid, []).append(lease)
+        return found

@@ -5,9 +5,10 @@ import contextlib
 import time
 from typing import Any, Protocol
 
+from gpucoord.model.checks import LONGEST_LABEL
 from gpucoord.model.errors import GpuError
-from gpucoord.model.orders import Order, Outcome, Report
-from gpucoord.model.request import LONGEST_LABEL
+from gpucoord.model.lease import Outcome
+from gpucoord.model.orders import Order, Report
 from gpucoord.model.text import printable
 from gpucoord.nodes.link import Program
 

@@ -76,17 +76,18 @@ class Poller:
         self._trouble: tuple[NodeState, str] | None = (NodeState.CONNECTING, "no reading yet")
         self._asked: float | None = None  # when the reading that is awaited was asked for
         self.courier = Courier(spec.name, None, coordinator)
-        self._endings = 0
+        self._endings, self._is_awaited = 0, False
         self._reread = asyncio.Event()
 
     def reread(self) -> None:
         """Ask for a reading now. One that is already on its way counts: the next cycle asks again if need be."""
+        self._is_awaited = True
         if self._asked is None:
             self._reread.set()
 
     def outdate(self) -> None:
         """A lease has ended, so only readings that are asked for from now on show whether its GPUs are clear."""
-        self._endings += 1
+        self._endings, self._is_awaited = self._endings + 1, True
         self._reread.set()
 
     @property
@@ -148,13 +149,17 @@ class Poller:
             seen = self._coordinator.newest_lease(), self._endings
             probe.send(let_go=self._coordinator.is_drained(self.spec.name))
             answer = await readings.get()
-            self._asked = None
+            is_urgent = self._is_awaited or self._trouble or "error" in answer or self.lagging
+            self._asked, self._is_awaited = None, self._reread.is_set()
             if "error" in answer:
                 self._trouble = (NodeState.ERROR, answer["error"])
             else:
                 self._trouble = None
                 self.sample = Sample(Reading.from_json(answer["reading"]), time.monotonic(), _since(asked), *seen)
-            self._coordinator.wake()
+            if (
+                is_urgent
+            ):  # any other can wait for the next tick: a cycle for each would grow with the square of the nodes
+                self._coordinator.wake()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self.settings.poll):
                     await self._reread.wait()

@@ -10,16 +10,17 @@ from gpucoord.model.snapshot import Node, Snapshot
 from gpucoord.model.text import commas, count
 from gpucoord.model.units import LONGEST_S, MINUTE, format_duration
 from gpucoord.policy import bookings
-from gpucoord.policy.placement import candidates, closed_because
+from gpucoord.policy.placement import candidates, closed_because, has_enough_nodes, wanted
 from gpucoord.policy.plan import plan
 from gpucoord.policy.quotas import node_caps, terms_of
+from gpucoord.policy.sharing import part_of
 
 CLOCK_SLACK_S = 1.0 * MINUTE  # between the client's clock and ours
 
 
 def admit(lease: Lease, snapshot: Snapshot, now: float) -> Lease:
     """The lease as it enters the queue. Its limits are fixed here, so no later edit of the config can stop it."""
-    lease = _apply_max_time(_apply_hard_caps(lease, snapshot), snapshot)
+    lease = _apply_max_time(_apply_hard_caps(_apply_sizes(lease, snapshot), snapshot), snapshot)
     return lease if lease.request.start_at is None else _book(lease, snapshot, now)
 
 
@@ -28,15 +29,15 @@ def check_extension(before: Lease, after: Lease, snapshot: Snapshot, now: float)
     length = after.expires_at - (after.started_at or 0) if after.expires_at else after.request.time_s
     if longest and length and length > longest + 1:
         raise BadRequest(
-            f"lease {before.id} may last at most {format_duration(longest)} in all (max_time): ask for less"
+            f"lease {before.label} may last at most {format_duration(longest)} in all (max_time): ask for less"
         )
     extended = _with(snapshot, after)
     late, later = bookings.lateness(snapshot, now), bookings.lateness(extended, now)
     for booking in (each for each in bookings.pending(snapshot) if later[each.id] > late[each.id]):
         gap = format_duration(booking.waiting_since - now)
         raise GpuError(
-            f"lease {before.id} was not extended: lease {booking.id} ({booking.owner}) is booked to begin in {gap}, "
-            "and would lack GPUs. Ask for less"
+            f"lease {before.label} was not extended: lease {booking.label} ({booking.owner}) is booked "
+            f"to begin in {gap}, and would lack GPUs. Ask for less"
         )
     if before.holding:
         new = plan(extended, now).holds
@@ -44,14 +45,26 @@ def check_extension(before: Lease, after: Lease, snapshot: Snapshot, now: float)
             is_ours = not hold.uuids.isdisjoint(slot.uuid for slot in before.gpus)
             if is_ours and hold.until < (new[number].until if number in new else math.inf):
                 raise GpuError(
-                    f"lease {before.id} was not extended: lease {number} ({hold.lease.owner}) is next for its GPUs, "
-                    "and would wait longer. Ask them, or make a new request"
+                    f"lease {before.label} was not extended: lease {hold.lease.label} ({hold.lease.owner}) "
+                    "is next for its GPUs, and would wait longer. Ask them, or make a new request"
                 )
 
 
 def _with(snapshot: Snapshot, lease: Lease) -> Snapshot:
     others = [each for each in snapshot.leases if each.id != lease.id]
     return replace(snapshot, leases=tuple(sorted((*others, lease), key=lambda each: each.id)))
+
+
+def _apply_sizes(lease: Lease, snapshot: Snapshot) -> Lease:
+    request = lease.request
+    with_instances = (node for node in snapshot.nodes if len(node.devices) > len(node.whole_gpus))
+    if request.mig and lease.runs_as and not all(node.access(lease.account).is_current for node in with_instances):
+        request = replace(request, mig=False)
+        if not candidates(request, snapshot.nodes):
+            raise GpuError("your gate is too old for MIG instances: `gpu join` updates it")
+    nodes = snapshot.nodes if request.share_mib else ()
+    parts = (part_of(request, gpu, node) for node in nodes for gpu in wanted(request, node))
+    return replace(lease, request=request, part=min(parts, default=1.0))
 
 
 def _apply_hard_caps(lease: Lease, snapshot: Snapshot) -> Lease:
@@ -61,8 +74,11 @@ def _apply_hard_caps(lease: Lease, snapshot: Snapshot) -> Lease:
     own, refusals = terms_of(lease.owner, snapshot.policy, quotas).caps, {}
     for node in candidates(request, snapshot.nodes):
         for cap in (*own, *node_caps(lease.owner, node.name, quotas)):
-            if cap.is_hard and request.gpus > cap.gpus:
-                refusals[node.name] = f"-g {request.gpus} is more than {cap}"
+            spans_nodes = cap in own and request.node_count > 1
+            if cap.is_hard and (request.size if spans_nodes else request.gpus) > cap.gpus:
+                refusals[node.name] = (
+                    f"--nodes {request.node_count} " * spans_nodes + f"-g {request.gpus} is more than {cap}"
+                )
     return _rule_out(lease, refusals, snapshot, "ask for fewer, or make it a job with --preemptible")
 
 
@@ -87,8 +103,9 @@ def _apply_max_time(lease: Lease, snapshot: Snapshot) -> Lease:
 def _rule_out(lease: Lease, refusals: dict[str, str], snapshot: Snapshot, advice: str) -> Lease:
     if not refusals:
         return lease
-    left = tuple(node.name for node in candidates(lease.request, snapshot.nodes) if node.name not in refusals)
-    if not left:
+    nodes = [node for node in candidates(lease.request, snapshot.nodes) if node.name not in refusals]
+    left = tuple(node.name for node in nodes)
+    if not has_enough_nodes(lease.request, nodes):
         raise BadRequest(f"{'; '.join(dict.fromkeys(refusals.values()))}: {advice}")
     return replace(lease, request=replace(lease.request, nodes=left, ruled_out=lease.request.ruled_out | refusals))
 
@@ -112,7 +129,7 @@ def _book(lease: Lease, snapshot: Snapshot, now: float) -> Lease:
         booked = _with(snapshot, trial)
         if bookings.missing(booked, now) > bookings.missing(snapshot, now):
             return None
-        is_closed = not node.is_in_service or bool(closed_because(request, node.access(lease.account)))
+        is_closed = not node.is_in_service or bool(closed_because(lease, node.access(lease.account)))
         late = sum(bookings.lateness(booked, now).values())
         return (is_closed, late, node.name != request.prefer, len(node.gpus)), trial
 
@@ -121,7 +138,7 @@ def _book(lease: Lease, snapshot: Snapshot, now: float) -> Lease:
         return min(options, key=lambda option: option[0])[1]
     names = [node.name for node in nodes]
     rivals = [
-        f"lease {each.id} ({each.owner}, {count(each.request.gpus, 'GPU')})"
+        f"lease {each.label} ({each.owner}, {count(each.request.gpus, 'GPU')})"
         for each in concurrent
         if (each.node or each.request.prefer) in names
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Gpu, Snapshot
 from gpucoord.policy.occupancy import describe_work
-from gpucoord.policy.placement import wanted
+from gpucoord.policy.placement import pools
 from gpucoord.policy.room import Room
 
 
@@ -14,12 +14,10 @@ def assign(bookings: Iterable[Lease], room: Room) -> dict[int, list[Gpu]]:
     assigned = {}
     for booking in sorted(bookings, key=lambda each: (not each.request.gpu_ids, each.waiting_since, each.id)):
         node = room.snapshot.node(booking.request.prefer)
-        gpus = [
-            gpu
-            for gpu in (wanted(booking.request, node) if node else ())
-            if not any(overlap(booking, each) for each in (room.taken.get(gpu.uuid), *room.booked.get(gpu.uuid, ())))
-        ]
-        gpus = assigned[booking.id] = sorted(gpus, key=lambda gpu: _cost(gpu, booking, room))[: booking.request.gpus]
+        options = [_choose(booking, pool, room) for pool in (pools(booking.request, node) if node else ())]
+        gpus = assigned[booking.id] = min(
+            options, key=lambda gpus: (-len(gpus), [_cost(gpu, booking, room) for gpu in gpus[::-1]]), default=[]
+        )
         for gpu in gpus:
             room.booked.setdefault(gpu.uuid, []).append(booking)
     return assigned
@@ -42,7 +40,7 @@ def in_the_way(booking: Lease, gpus: Sequence[Gpu], room: Room) -> list[str]:
         elif _is_late(gpu, booking, room) and holder:
             has_end = (holder.stop_at or holder.expires_at or 0) > room.now
             why = "runs past its start" if has_end else "is in overtime" if holder.overtime else "has no limit"
-            found.append(f"lease {holder.id} ({holder.owner}) {why}")
+            found.append(f"lease {holder.label} ({holder.owner}) {why}")
         elif _is_late(gpu, booking, room):
             found.append(f"{describe_work(gpu.work) or 'some memory'} is there with no lease and no limit")
     return list(dict.fromkeys(found))
@@ -77,9 +75,18 @@ def survey(snapshot: Snapshot, now: float) -> tuple[Room, dict[int, list[Gpu]]]:
     return room, assign(pending(snapshot), room)
 
 
+def _choose(booking: Lease, pool: list[Gpu], room: Room) -> list[Gpu]:
+    unbooked = [
+        gpu
+        for gpu in pool
+        if not any(overlap(booking, each) for each in (room.taken.get(gpu.uuid), *room.booked.get(gpu.uuid, ())))
+    ]
+    return sorted(unbooked, key=lambda gpu: _cost(gpu, booking, room))[: booking.request.gpus]
+
+
 def _is_late(gpu: Gpu, booking: Lease, room: Room) -> bool:
-    holder = room.taken.get(gpu.uuid)
-    gives_way = holder is not None and holder.request.preemptible
+    holders = room.holders(gpu.uuid)
+    gives_way = bool(holders) and all(holder.request.preemptible for holder in holders)
     return not gives_way and room.free_by(gpu, booking) > max(booking.waiting_since, room.now)
 
 

@@ -6,7 +6,7 @@ from gpucoord.model.lease import Lease, State
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Gpu
 from gpucoord.policy.estimates import likely_length
-from gpucoord.policy.placement import wanted
+from gpucoord.policy.placement import first_alike, pools
 from gpucoord.policy.plan import Plan
 
 
@@ -37,17 +37,15 @@ class Forecast:
 
     def _earliest(self, lease: Lease) -> tuple[float, list[str]]:
         request, booked, options = lease.request, self._room.booked, []
-        for node in self._room.open_to(lease):
+        for pool in (pool for node in self._room.open_to(lease) for pool in pools(request, node)):
             first = sorted(
                 (self._after_bookings(lease, gpu) if booked else self._free_at[gpu.uuid], gpu.uuid)
-                for gpu in wanted(request, node)
+                for gpu in pool
                 if gpu.in_service
             )[: request.gpus]
-            options.append((first[-1][0], first))
-        best = sorted(options)[: request.node_count]
-        if len(best) < request.node_count:
-            return math.inf, []
-        return best[-1][0], [uuid for _, first in best for _, uuid in first]
+            options += [(first[-1][0], first, pool[0])] if len(first) == request.gpus else []
+        best = first_alike(sorted(options, key=lambda each: each[:2]), request.node_count, lambda each: each[2])
+        return (best[-1][0] if best else math.inf), [uuid for _, first, _ in best for _, uuid in first]
 
     def _after_bookings(self, lease: Lease, gpu: Gpu) -> float:
         start = self._free_at[gpu.uuid]
@@ -56,9 +54,12 @@ class Forecast:
         return start
 
     def _likely_free(self, gpu: Gpu) -> float:
-        room, holder = self._room, self._room.taken.get(gpu.uuid)
-        if holder is None:
-            return room.now if room.is_clearing(gpu) else math.inf
+        if holders := self._room.holders(gpu.uuid):
+            return max(self._likely_end(holder, gpu) for holder in holders)
+        return self._room.now if self._room.is_clearing(gpu) else math.inf
+
+    def _likely_end(self, holder: Lease, gpu: Gpu) -> float:
+        room = self._room
         began = room.now if holder.state is State.QUEUED else holder.started_at or 0
         likely = began + likely_length(holder, self._history, room.now - began)
         return min(likely, room.free_by(gpu, holder), self._given_up_as_idle(holder))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpucoord.model.lease import Lease
 from gpucoord.model.snapshot import Gpu, Node
-from gpucoord.policy.placement import wanted
+from gpucoord.policy.placement import first_alike, pools
 from gpucoord.policy.room import Hold, Room
 
 
@@ -17,32 +17,37 @@ class Prospect(NamedTuple):
     endless: int
     busy: int
     lapses_at: float
-    uuids: list[str]
+    gpus: list[Gpu]
 
 
 def choose_hold(lease: Lease, nodes: Sequence[Node], room: Room, needed_since: float) -> Hold | None:
     """`needed_since` is when the oldest request that is at least as large began to wait."""
-    prospects = (_prospect(lease, node, room, needed_since) for node in nodes)
-    best = sorted(filter(None, prospects), key=lambda prospect: prospect[:3])[: lease.request.node_count]
-    if len(best) < lease.request.node_count:
+    options = (
+        _prospect(lease, node, pool, room, needed_since) for node in nodes for pool in pools(lease.request, node)
+    )
+    prospects = sorted(filter(None, options), key=lambda prospect: prospect[:3])
+    best = first_alike(prospects, lease.request.node_count, lambda prospect: prospect.gpus[0])
+    if not best:
         return None
-    uuids = frozenset(uuid for prospect in best for uuid in prospect.uuids)
+    uuids = frozenset(gpu.uuid for prospect in best for gpu in prospect.gpus)
     return Hold(lease, uuids, best[-1].until, min(prospect.lapses_at for prospect in best))
 
 
-def _prospect(lease: Lease, node: Node, room: Room, needed_since: float) -> Prospect | None:
+def _prospect(lease: Lease, node: Node, pool: list[Gpu], room: Room, needed_since: float) -> Prospect | None:
     need, free, ends = lease.request.gpus, room.free[node.name], []
-    for gpu in wanted(lease.request, node):
+    if room.port_holder(lease, node):
+        return None
+    for gpu in pool:
         if not gpu.in_service or gpu.uuid in room.kept or (room.booked and room.booking_against(lease, gpu)):
             continue
         end = room.now if gpu.uuid in free else room.free_by(gpu, lease)
         lapse = _patience_ends(lease, gpu, room, needed_since) if end == math.inf else math.inf
         if lapse > room.now:
-            ends.append((end, gpu.uuid not in free, -lapse, gpu.uuid))
+            ends.append((end, gpu.uuid not in free, -lapse, gpu.uuid, gpu))
     if len(ends) < need:
         return None
-    ends.sort()
-    until, _, last_lapse, _ = ends[need - 1]
+    ends.sort(key=lambda each: each[:4])
+    until, _, last_lapse, *_ = ends[need - 1]
     chosen = ends[:need]
     endless, busy = sum(each[0] == math.inf for each in chosen), sum(each[1] for each in chosen)
     if until < math.inf:  # of those that are free by then, the last: the rest may be used meanwhile

@@ -36,22 +36,28 @@ class Incident:
 def find_incidents(snapshot: Snapshot, now: float) -> Iterator[Incident]:
     holders = snapshot.holders()
     for node in snapshot.nodes:
-        here = [lease for lease in snapshot.leases if lease.holding and lease.node == node.name]
+        here = [lease for lease in snapshot.leases if lease.holding and node.name in lease.nodes]
         for gpu in node.gpus if here else ():
-            holder = holders.get(gpu.uuid)
+            theirs = holders.get(gpu.uuid, [])
             for process in gpu.work:
-                parents = [lease for lease in here if _has_started(lease, process, node, now)]
-                if holder and (holder in parents or _has_adopted(holder, process, node)):
+                parents = [lease for lease in here if has_started(lease, process, node, now)]
+                if any(holder in parents or _has_adopted(holder, process, node) for holder in theirs):
                     continue
                 culprit = parents[-1].owner if parents else process.user or "somebody"
                 if parents:
                     yield Incident(Trouble.WRONG_GPU, parents[-1], node.name, gpu.index, process, culprit)
-                if holder and (culprit != holder.owner if parents else is_strangers(process, holder, node)):
-                    yield Incident(Trouble.TRESPASS, holder, node.name, gpu.index, process, culprit)
+                is_foreign = all(
+                    culprit != each.owner if parents else is_strangers(process, each, node) for each in theirs
+                )
+                # A share that named its GPU may have come to work that was there first.
+                if is_foreign and not any(each.request.share_mib and each.request.gpu_ids for each in theirs):
+                    yield from (
+                        Incident(Trouble.TRESPASS, each, node.name, gpu.index, process, culprit) for each in theirs
+                    )
 
 
-def _has_started(lease: Lease, process: Process, node: Node, now: float) -> bool:
-    if process.user != _login(lease, node):  # anybody can name a process after a token
+def has_started(lease: Lease, process: Process, node: Node, now: float) -> bool:
+    if process.user != login_of(lease, node):  # anybody can name a process after a token
         return False
     if not lease.request.holder:
         return process.token == lease.token
@@ -62,14 +68,14 @@ def _has_started(lease: Lease, process: Process, node: Node, now: float) -> bool
 
 
 def _has_adopted(lease: Lease, process: Process, node: Node) -> bool:
-    return lease.request.kind is Kind.ADOPTED and process.user == _login(lease, node)
+    return lease.request.kind is Kind.ADOPTED and process.user == login_of(lease, node)
 
 
 def is_strangers(process: Process, holder: Lease, node: Node) -> bool:
     """Root's and unknown processes count as the holder's, because that is how containers look."""
     has_account = process.user is not None and not process.user.isdigit()
-    return has_account and process.user not in ("root", _login(holder, node))
+    return has_account and process.user not in ("root", login_of(holder, node))
 
 
-def _login(lease: Lease, node: Node) -> str:
+def login_of(lease: Lease, node: Node) -> str:
     return node.access(lease.account).login or lease.account

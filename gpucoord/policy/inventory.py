@@ -10,13 +10,25 @@ VANISHED = "no longer listed by the driver; reboot the node"
 
 def identity(gpu: GpuReading) -> GpuReading:
     """The part of a reading that stays true."""
-    return GpuReading(
-        gpu.index, gpu.uuid, gpu.name, memory_total_mib=gpu.memory_total_mib, mig_instances=gpu.mig_instances
-    )
+    lasting = GpuReading(gpu.index, gpu.uuid, gpu.name, memory_total_mib=gpu.memory_total_mib)
+    return replace(lasting, mig_instances=gpu.mig_instances, parent=gpu.parent)
 
 
 def reconcile(seen: Sequence[GpuReading], known: Sequence[GpuReading]) -> tuple[GpuReading, ...]:
-    """`known` must be from the same boot, since cards can be moved between boots."""
+    """`known` must be from the same boot, since cards can be moved between boots. MIG instances come and go at will."""
+    gpus = _reconcile(*([gpu for gpu in each if gpu.parent is None] for each in (seen, known)))
+    faults = {gpu.index: gpu.fault for gpu in gpus}
+    instances = [gpu for gpu in seen if gpu.parent is not None]
+    listed = {gpu.uuid for gpu in instances}
+    instances += [gpu for gpu in known if gpu.parent is not None and faults.get(gpu.parent) and gpu.uuid not in listed]
+    first = max(faults, default=-1) + 1
+    return gpus + tuple(
+        replace(gpu, index=index, fault=faults.get(gpu.parent or 0))
+        for index, gpu in enumerate(sorted(instances, key=lambda gpu: gpu.parent or 0), first)
+    )
+
+
+def _reconcile(seen: Sequence[GpuReading], known: Sequence[GpuReading]) -> tuple[GpuReading, ...]:
     seen_uuids = {gpu.uuid for gpu in seen if gpu.uuid}
     by_uuid = {gpu.uuid: gpu for gpu in known if gpu.uuid}
     same_machine = seen_uuids <= by_uuid.keys()

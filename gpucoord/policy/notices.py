@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpucoord.model.lease import Lease, State
-from gpucoord.model.snapshot import GpuState, Snapshot
+from gpucoord.model.snapshot import Gpu, GpuState, Node, Snapshot
 from gpucoord.model.text import printable
-from gpucoord.model.units import format_duration
+from gpucoord.model.units import format_duration, format_size
 from gpucoord.policy.incidents import Incident, find_incidents
 from gpucoord.policy.plan import Plan
+from gpucoord.policy.sharing import used_by
 
 QUIET, NO_SHOW, TIME_LOW, UNHEALTHY = "quiet", "no_show_warning", "time_low", "unhealthy"
+OVER_MEMORY = "over_memory"
 LAST_PART = 1 / 5  # a short lease's time is not nearly up as soon as it begins
 
 
@@ -29,21 +31,27 @@ def find_notices(plan: Plan) -> Iterator[Notice]:
     holders = snapshot.holders()
     for node in snapshot.nodes:
         for gpu in node.gpus:
-            if gpu.state is GpuState.UNHEALTHY and gpu.uuid in holders:
-                yield Notice(
-                    holders[gpu.uuid], UNHEALTHY, printable(f"{node.name}:{gpu.index} is unhealthy: {gpu.detail}")
-                )
+            for lease in holders.get(gpu.uuid, ()):
+                yield from _of_gpu(lease, gpu, node, now)
     for lease in (lease for lease in snapshot.leases if lease.holding):
-        is_wanted = bool(plan.wanted.get(lease.node or "", set()) - {lease.owner})
+        is_wanted = any(plan.wanted.get(node, set()) - {lease.owner} for node in lease.nodes)
         if is_wanted and now >= snapshot.quiet_since.get(lease.id, now) + idle_after:
             text = f"its GPUs have done nothing for {format_duration(idle_after)}, and somebody is waiting"
-            yield Notice(lease, QUIET, f"{text}. If you are done: gpu release {lease.id}")
+            yield Notice(lease, QUIET, f"{text}. If you are done: gpu release {lease.label}")
         is_unused = lease.request.start_at and not lease.shown_up
         if is_unused and now >= snapshot.empty_since.get(lease.id, now) + idle_after:
             text = f"this booking has not been used. It lapses in {format_duration(grace)} unless you use its GPUs"
-            yield Notice(lease, NO_SHOW, f"{text}, or: gpu extend {lease.id} 1m")
+            yield Notice(lease, NO_SHOW, f"{text}, or: gpu extend {lease.label} 1m")
         if warning := _time_low(lease, is_wanted, grace, now):
             yield Notice(lease, TIME_LOW, warning)
+
+
+def _of_gpu(lease: Lease, gpu: Gpu, node: Node, now: float) -> Iterator[Notice]:
+    if gpu.state is GpuState.UNHEALTHY:
+        yield Notice(lease, UNHEALTHY, printable(f"{node.name}:{gpu.index} is unhealthy: {gpu.detail}"))
+    if (share := lease.request.share_mib) and used_by(lease, gpu, node, now) > share:
+        text = f"it uses more than its share of {format_size(share)} on {node.name}:{gpu.index}"
+        yield Notice(lease, OVER_MEMORY, f"{text}, and others there may run out. Use less, or ask for a larger --share")
 
 
 def _time_low(lease: Lease, is_wanted: bool, grace: float, now: float) -> str | None:
@@ -54,7 +62,7 @@ def _time_low(lease: Lease, is_wanted: bool, grace: float, now: float) -> str | 
     if not (is_final or is_wanted) or not 0 < lease.time_up_at - now <= min(grace, length * LAST_PART):
         return None
     then = "and then it is stopped" if is_final else "and somebody is waiting: save your work"
-    more = f". To add an hour: gpu extend {lease.id} 1h" * (lease.time_up_at == lease.expires_at and not is_wanted)
+    more = f". To add an hour: gpu extend {lease.label} 1h" * (lease.time_up_at == lease.expires_at and not is_wanted)
     return f"its time of {format_duration(length)} is nearly up, {then}{more}"
 
 

@@ -29,7 +29,7 @@ def judge(reading: GpuReading, policy: Policy, drained: str | None = None) -> Gp
     unexplained = (reading.memory_used_mib or 0) - sum(process.memory_mib or 0 for process in bystanders)
     busy = bool(work) or unexplained > _allowance(reading, policy, desktop)
     if reading.mig_instances is not None:
-        drained = drained or "MIG is on, and only whole GPUs are leased"
+        busy, drained = bool(work), drained or "MIG is on, so only its instances are leased"
 
     detail: str | None
     if reading.fault:

@@ -25,22 +25,24 @@ class Offer:
 
 def try_out(lease: Lease, snapshot: Snapshot, now: float) -> Plan:
     """`lease` must be newer than every reading, so that it comes out as ready and is not granted."""
-    trial = replace(lease, token="", request=replace(lease.request, wait_s=None))
+    trial = replace(lease, token="", request=replace(lease.request, wait_s=None, members=None, at_once=None))
     return plan(replace(snapshot, leases=(*snapshot.leases, trial)), now)
 
 
 def offers(blocked: Lease, current: Plan, next_id: int) -> list[Offer]:
     """The least change of each kind, as if it were asked for now in place of `blocked`."""
     room, request = current.room, blocked.request
-    if not room.most_free or request.start_at or request.kind is Kind.ADOPTED:
+    if not room.most_free or request.start_at or blocked.in_line_at > room.now or request.kind is Kind.ADOPTED:
         return []
     others = tuple(lease for lease in room.snapshot.leases if lease.id != blocked.id)
     snapshot = replace(room.snapshot, leases=others)
 
     def first_that_starts(variants: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[Offer]:
         for flags, changes in variants:
-            trial = Lease(next_id, "", blocked.account, blocked.user, replace(request, **changes), room.now)
             try:
+                trial = Lease(
+                    next_id, "", blocked.account, blocked.user, replace(request, after=(), **changes), room.now
+                )
                 ready = try_out(admit(trial, snapshot, room.now), snapshot, room.now).ready.get(next_id)
             except GpuError:
                 continue
@@ -53,7 +55,7 @@ def offers(blocked: Lease, current: Plan, next_id: int) -> list[Offer]:
     kinds: list[list[tuple[str, dict[str, Any]]]] = [[(f"-g {n}", {"gpus": n, "gpu_ids": ()}) for n in counts]]
     if request.gpus <= room.most_free:
         elsewhere = tuple(node.name for node in snapshot.nodes if request.nodes and node.name not in request.nodes)
-        if elsewhere and request.kind is not Kind.PROCESS:
+        if elsewhere and request.node_count == 1 and request.kind is not Kind.PROCESS:
             kinds.append([("--on {node}", {"nodes": elsewhere})])
         nodes = request.nodes and (*request.nodes, *(name for name in request.ruled_out if _is_limited(name, snapshot)))
         gaps = [gap for gap in _gaps(current) if gap < (request.time_s or math.inf)]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpucoord.model.lease import Lease, State
-from gpucoord.model.text import printable
+from gpucoord.model.text import commas, printable
 from gpucoord.model.units import LONGEST_S
 from gpucoord.policy import bookings
 from gpucoord.policy.forecast import Forecast
@@ -50,15 +50,19 @@ class Outlook:
 
     def is_blocked(self, lease_id: int) -> bool:
         """One that only awaits a fresh reading is not, nor one that this plan has just put back."""
+        lease_id = self._next_members.get(lease_id, lease_id)
         return self.is_waiting(lease_id) and lease_id not in self.plan.ready and lease_id not in self._requeued
 
     def reason(self, lease_id: int) -> str | None:
+        lease_id = self._next_members.get(lease_id, lease_id)
         if not self.is_blocked(lease_id):
             return ready.reason if (ready := self.plan.ready.get(lease_id)) else None
         lease = self.leases[lease_id]
         if self._is_booked_ahead(lease):
             obstacles = "; ".join(self.in_the_way(lease_id))
             return printable(f"booked on {lease.request.prefer}" + f", where {obstacles}" * bool(obstacles))
+        if lease.in_line_at > self._room.now:
+            return self._why_not_in_line(lease)
         key = lease_id if lease_id in self.plan.holds else (lease.line, *lease.request.ruled_out.items())
         if key not in self._reasons:
             self._reasons[key] = explain(lease, self._room, self.plan.queue.limits)
@@ -71,8 +75,9 @@ class Outlook:
         return missing + bookings.in_the_way(booking, gpus, self._room)
 
     def place(self, lease_id: int) -> Place | None:
-        """None for a booking whose time has not come."""
-        if not self.is_waiting(lease_id) or self._is_booked_ahead(self.leases[lease_id]):
+        """None for one that is not in line yet."""
+        lease_id = self._next_members.get(lease_id, lease_id)
+        if not self.is_waiting(lease_id) or self.leases[lease_id].in_line_at > self._room.now:
             return None
         while lease_id not in self._places:
             lease, tier, eta = next(self._projection)
@@ -83,7 +88,7 @@ class Outlook:
         """The UUIDs that a request or a booking should get, and until when."""
         if lease_id in self.plan.booked and self._is_booked_ahead(self.leases[lease_id]):
             return [gpu.uuid for gpu in self.plan.booked[lease_id]], self.leases[lease_id].booked_until
-        place = self.place(lease_id)
+        place, lease_id = self.place(lease_id), self._next_members.get(lease_id, lease_id)
         uuids, until = self._forecast.expected.get(lease_id, ([], math.inf)) if place and place.eta else ([], math.inf)
         return uuids, self._if_known(until)
 
@@ -94,6 +99,18 @@ class Outlook:
     def ahead_of(self, lease_id: int) -> list[Lease]:
         place = self.place(lease_id)
         return [self.leases[number] for number in list(self._places)[: place.position - 1]] if place else []
+
+    @cached_property
+    def _next_members(self) -> dict[int, int]:
+        """By sweep. Its place and its reason are theirs."""
+        waiting = (lease for lease in self.leases.values() if lease.sweep and lease.state is State.QUEUED)
+        in_order = sorted(waiting, key=lambda lease: (lease.in_line_at, lease.id), reverse=True)
+        return {lease.sweep or 0: lease.id for lease in in_order}
+
+    def _why_not_in_line(self, lease: Lease) -> str | None:
+        if lease.awaits_others:
+            return printable(f"it runs after {commas(lease.request.after)}")
+        return None if lease.is_sweep else f"it is pausing before restart {lease.restarts}"
 
     @cached_property
     def _requeued(self) -> set[int]:

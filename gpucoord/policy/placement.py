@@ -1,13 +1,16 @@
 """Where a request could ever run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
+from typing import TypeVar
 
-from gpucoord.model.errors import BadRequest, GpuError
-from gpucoord.model.lease import Slot
+from gpucoord.model.lease import Lease, Slot
 from gpucoord.model.request import Request
 from gpucoord.model.snapshot import Access, Gpu, Node, NodeState
-from gpucoord.model.text import commas, count
+from gpucoord.policy.models import suits
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,24 +27,63 @@ def candidates(request: Request, nodes: Sequence[Node]) -> list[Node]:
     """The nodes that are allowed and large enough, whatever is on them now."""
     return [
         node
-        for node in _allowed(request, nodes)
-        if len(wanted(request, node)) >= request.gpus and (node.has_tmux or not request.kind.has_session)
+        for node in allowed(request, nodes)
+        if pools(request, node) and (node.has_tmux or not request.kind.has_session)
     ]
 
 
 def wanted(request: Request, node: Node) -> list[Gpu]:
-    """The node's GPUs that would do. A GPU split by MIG never does."""
+    """The node's GPUs that would do. One that MIG has split never does, and CUDA can use only one of its instances."""
+    gpus = node.devices if request.mig and request.size == 1 else node.whole_gpus
+    if request.is_choosy:
+        gpus = [gpu for gpu in gpus if suits(request, gpu.reading)]
     if not request.gpu_ids:
-        return node.whole_gpus
+        return gpus
     # A GPU that has vanished may have left its index to another.
-    by_index = {gpu.index: gpu for gpu in sorted(node.whole_gpus, key=lambda gpu: gpu.reading.fault is None)}
+    by_index = {gpu.index: gpu for gpu in sorted(gpus, key=lambda gpu: gpu.reading.fault is None)}
     return [by_index[index] for index in request.gpu_ids if index in by_index]
 
 
-def closed_because(request: Request, access: Access) -> str | None:
-    if request.preemptible and not (access.closed or access.can_restart):
+def pools(request: Request, node: Node) -> list[list[Gpu]]:
+    """The groups of GPUs there that are large enough for it, and that it may have any of."""
+    return by_model(request, node, wanted(request, node))
+
+
+def by_model(request: Request, node: Node, gpus: list[Gpu]) -> list[list[Gpu]]:
+    """A lease gets one model, unless it names its GPUs."""
+    if request.size == 1 or node.is_uniform or request.gpu_ids:
+        return [gpus] if len(gpus) >= request.gpus else []
+    groups: dict[str | None, list[Gpu]] = {}
+    for gpu in gpus:
+        groups.setdefault(gpu.reading.name, []).append(gpu)
+    return [group for group in groups.values() if len(group) >= request.gpus]
+
+
+def first_alike(options: Iterable[T], number: int, gpu_of: Callable[[T], Gpu]) -> list[T]:
+    """The first so many that are of one model, and therefore on different nodes; or none."""
+    groups: dict[str | None, list[T]] = {}
+    for option in options:
+        group = groups.setdefault(gpu_of(option).reading.name, [])
+        group.append(option)
+        if len(group) == number:
+            return group
+    return []
+
+
+def has_enough_nodes(request: Request, nodes: Sequence[Node]) -> bool:
+    return bool(
+        first_alike((pool for node in nodes for pool in pools(request, node)), request.node_count, itemgetter(0))
+    )
+
+
+def closed_because(lease: Lease, access: Access) -> str | None:
+    if not lease.request.kind.has_session:
+        return None
+    if lease.request.preemptible and not (access.closed or access.can_restart):
         return "its owner's gate there is too old for --preemptible: `gpu join` updates it"
-    return access.closed if request.kind.has_session else None
+    if lease.needs_new_gate and not (access.closed or access.is_current):
+        return "its owner's gate there is too old for this request: `gpu join` updates it"
+    return access.closed
 
 
 def in_service(request: Request, nodes: Sequence[Node]) -> list[Node]:
@@ -50,7 +92,7 @@ def in_service(request: Request, nodes: Sequence[Node]) -> list[Node]:
         node
         for node in candidates(request, nodes)
         if node.state is NodeState.UP
-        and (node.is_in_service or sum(gpu.in_service for gpu in wanted(request, node)) >= request.gpus)
+        and (node.is_in_service or by_model(request, node, [gpu for gpu in wanted(request, node) if gpu.in_service]))
     ]
 
 
@@ -59,33 +101,5 @@ def is_adoptable(gpu: Gpu, access: Access) -> bool:
     return gpu.in_service and bool(login and gpu.work) and all(process.user == login for process in gpu.work)
 
 
-def _allowed(request: Request, nodes: Sequence[Node]) -> list[Node]:
+def allowed(request: Request, nodes: Sequence[Node]) -> list[Node]:
     return [node for node in nodes if not request.nodes or node.name in request.nodes]
-
-
-def check_possible(request: Request, nodes: Sequence[Node]) -> None:
-    """Refuse a request that would wait for ever."""
-    names = [node.name for node in nodes]
-    for name in request.nodes:
-        if name not in names:
-            raise BadRequest(f"there is no node {name!r}; the nodes are {commas(names)}")
-    if candidates(request, nodes):
-        return
-    allowed = _allowed(request, nodes)
-    unseen = [f"{node.name}: {node.detail}" for node in allowed if not node.gpus]
-    if len(unseen) == len(allowed):
-        raise GpuError(f"no GPUs have been seen ({'; '.join(unseen)}). `gpu doctor` says what to do")
-    for node in allowed:
-        if len(wanted(request, node)) >= request.gpus:
-            raise GpuError(f"tmux is not installed on {node.name}: install it there, or use `gpu reserve --export`")
-    largest = max(allowed, key=lambda node: len(node.whole_gpus))
-    indexes = [gpu.index for gpu in largest.whole_gpus]
-    aside = f" (not counting {'; '.join(unseen)})" if unseen else ""
-    if not indexes:
-        raise BadRequest(f"MIG is on for every GPU{aside}, and only whole GPUs are leased: turn it off for one")
-    if request.gpu_ids:
-        missing = commas(index for index in request.gpu_ids if index not in indexes)
-        raise BadRequest(f"there is no GPU {missing} to lease{aside}: {largest.name} has {commas(indexes)}")
-    raise BadRequest(
-        f"{count(request.gpus, 'GPU')} can never fit{aside}: the most is -g {len(indexes)}, on {largest.name}"
-    )

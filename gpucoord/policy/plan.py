@@ -4,22 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
 
 from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.model.orders import Change
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Gpu, Node, NodeState, Snapshot
-from gpucoord.policy import bookings, steps
+from gpucoord.policy import bookings, fitting, steps
 from gpucoord.policy.holds import choose_hold
 from gpucoord.policy.obstacles import explain
-from gpucoord.policy.placement import Spot, candidates
+from gpucoord.policy.placement import Spot, candidates, first_alike, has_enough_nodes
 from gpucoord.policy.progress import advance
 from gpucoord.policy.queue import Line, Queue, Tier
 from gpucoord.policy.reclaim import Reclaimer
 from gpucoord.policy.room import Hold, Room
 
-FRESH_S = 1.0
+FRESH_S, FRESH_FOR_MANY_S = 1.0, 3.0
 # Those who ask only for what is spare stop nobody's ordinary work.
 MAY_TAKE = {Tier.OVER_CAP: (Reclaim.IDLE, Reclaim.PREEMPTIBLE), Tier.PREEMPTIBLE: (Reclaim.IDLE,)}
 
@@ -96,14 +95,14 @@ class _Pass:
     def serve_queue(self) -> None:
         while not self._is_exhausted() and (line := self._queue.pop()):
             lease, nodes = line.leases[0], self._nodes_for(line)
-            spots = list(islice(self._room.spots(lease, nodes), lease.request.node_count))
-            if len(spots) == lease.request.node_count:
+            options = fitting.spots(self._room, lease, nodes)
+            if spots := first_alike(options, lease.request.node_count, lambda spot: spot.gpus[0]):
                 self._room.take(self._offer(lease, spots, nodes), spots)
                 self._queue.granted(line, (spot.node.name for spot in spots))
             elif _is_out_of_patience(lease, self._room.now) or lease.request.kind is Kind.ADOPTED:
                 self._queue.skip(line)
-            elif node := self._clear_for(line, nodes):
-                self._queue.granted(line, [node])
+            elif cleared := self._clear_for(line, nodes):
+                self._queue.granted(line, cleared)
             else:
                 self._hold_for(line, nodes)
                 if len(nodes) < len(self._room.open_to(lease)):  # a cap is in its way, and may not bind
@@ -111,7 +110,7 @@ class _Pass:
 
     def _is_exhausted(self) -> bool:
         """Nothing that is further down could change anything."""
-        if len(self._claimed) < len(self._room.free) or self._reclaimer.has_any or self._queue.has_adoptions:
+        if len(self._claimed) < len(self._room.free) or self._reclaimer.has_any or self._queue.needs_no_free_gpus:
             return False
         return self._room.most_free < self._queue.smallest
 
@@ -131,25 +130,25 @@ class _Pass:
 
     def _offer(self, lease: Lease, spots: Sequence[Spot], nodes: Sequence[Node]) -> Lease:
         """Grant the spots, or say what must happen first. Returns the lease as it will be."""
-        result, room, node = self._result, self._room, spots[0].node
-        access = node.access(lease.account)
+        result, room, chosen = self._result, self._room, [spot.node for spot in spots]
         if _is_deserted(lease, room.snapshot):
             reason = "its `gpu` command has yet to reconnect"
-        elif lease.runs_as and not access.connected:
-            reason = f"logging in to {node.name} as {access.login}"
-            result.summon.add((lease.account, node.name))
-        elif not _is_fresh_for(lease, node):
-            reason = f"checking that {node.name} is still clear"
-            result.reread.add(node.name)
+        elif shut := [node for node in chosen if lease.runs_as and not node.access(lease.account).connected]:
+            reason = f"logging in to {shut[0].name} as {shut[0].access(lease.account).login}"
+            result.summon.update((lease.account, node.name) for node in chosen)
+        elif not all(_is_fresh_for(lease, node) for node in chosen):
+            reason = f"checking that {chosen[0].name + ' is' if len(chosen) == 1 else 'its nodes are'} still clear"
+            result.reread.update(node.name for node in chosen if not _is_fresh_for(lease, node))
         else:
-            result.changes.append(steps.grant(lease, spots, room.snapshot.policy, room.now))
+            result.changes.append(steps.grant(lease, spots, room))
             return result.changes[-1].lease
-        is_trial = not lease.token  # only a client that is about to stage its job file needs the alternatives
-        result.ready[lease.id] = Ready(reason, tuple(room.spots(lease, nodes) if is_trial else spots))
+        # Only a client that is about to stage its job file needs the alternatives.
+        is_trial = not lease.token and len(spots) == 1
+        result.ready[lease.id] = Ready(reason, tuple(fitting.spots(room, lease, nodes) if is_trial else spots))
         return lease
 
-    def _clear_for(self, line: Line, nodes: Sequence[Node]) -> str | None:
-        """The node where GPUs are being taken back for it, if there is one."""
+    def _clear_for(self, line: Line, nodes: Sequence[Node]) -> list[str] | None:
+        """The nodes where GPUs are being taken back for it, if any are."""
         result, lease = self._result, line.leases[0]
         if not self._reclaimer.has_any or _is_deserted(lease, self._room.snapshot):
             return None
@@ -161,11 +160,11 @@ class _Pass:
         result.changes += clearing.changes
         if any(change.lease.state is not State.RUNNING for change in clearing.changes):
             result.cleared_for.add(lease.id)
-        return clearing.node
+        return clearing.nodes
 
     def _hold_for(self, line: Line, nodes: Sequence[Node]) -> None:
         result, room, lease = self._result, self._room, line.leases[0]
-        if len(nodes) < lease.request.node_count:
+        if not nodes or (lease.request.node_count > 1 and not has_enough_nodes(lease.request, nodes)):
             return
         result.is_contended = True
         attempt = lease.owner, lease.shape, len(nodes), lease.request.time_s if room.booked else None
@@ -202,7 +201,7 @@ def _is_out_of_patience(lease: Lease, now: float) -> bool:
 
 def _give_up(leases: Sequence[Lease], result: Plan) -> None:
     room = result.room
-    served = {lease.id for lease in room.taken.values()} if leases else set()
+    served = {lease.id for uuid in room.taken for lease in room.holders(uuid)} if leases else set()
     for lease in (lease for lease in leases if lease.id not in served):
         # Before saying no, look again: what was in the way may just have gone.
         nodes = candidates(lease.request, room.snapshot.nodes)
@@ -214,9 +213,11 @@ def _give_up(leases: Sequence[Lease], result: Plan) -> None:
 
 
 def _has_seen(lease: Lease, node: Node) -> bool:
-    return node.newest_lease_seen >= lease.id and not node.outdated
+    return node.newest_lease_seen >= (lease.sweep or lease.id) and not node.outdated
 
 
 def _is_fresh_for(lease: Lease, node: Node) -> bool:
     """Work started by hand just before the request, or left by the last lease, must be in the reading."""
-    return _has_seen(lease, node) and node.age_s is not None and node.age_s <= FRESH_S
+    # Each of several nodes may be slow, and they must all be fresh at once.
+    limit = FRESH_S if lease.request.node_count == 1 else FRESH_FOR_MANY_S
+    return _has_seen(lease, node) and node.age_s is not None and node.age_s <= limit

@@ -2,19 +2,30 @@
 
 from dataclasses import replace
 
-from gpucoord.model.lease import INTERRUPTED, Lease, Reclaim, State
-from gpucoord.model.orders import Change, Outcome, Report
+from gpucoord.model.lease import INTERRUPTED, Lease, Outcome, Reclaim, State
+from gpucoord.model.orders import Change, Report
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Snapshot
 from gpucoord.model.units import format_duration
-from gpucoord.policy import steps
+from gpucoord.policy import ranks, restarts, steps
 
 
 def advance(lease: Lease, snapshot: Snapshot, now: float) -> Change | None:
-    report = snapshot.reports.get(lease.token)
-    if report and report.attempt == lease.attempt and (change := _follow_report(lease, report)):
+    found = ((node, snapshot.reports.get(lease.report_key(node))) for node in lease.nodes)
+    reports = {node: report for node, report in found if report and report.attempt == lease.attempt}
+    if reports and (report := ranks.verdict(lease, reports)):
+        if report.code_changed and report.code_changed != lease.code_changed:
+            lease = replace(lease, code_changed=report.code_changed)
+        if restarts.is_due(lease, report):
+            return restarts.restart(lease, report, snapshot, now)
+        if change := _follow_report(lease, report):
+            return change
+    elif reports and (change := ranks.hold_together(lease, reports, snapshot)):
         return change
-    return _follow_clock(lease, snapshot, now) if lease.state is State.RUNNING else None
+    if lease.state is not State.RUNNING:
+        return None
+    flight = restarts.leave_failed_gpu(lease, snapshot, now) if lease.request.restart else None
+    return flight or _follow_clock(lease, snapshot, now)
 
 
 def _follow_report(lease: Lease, report: Report) -> Change | None:
@@ -23,8 +34,8 @@ def _follow_report(lease: Lease, report: Report) -> Change | None:
     reason: str | None
     match report.outcome:
         case Outcome.RUNNING:
-            return Change(lease.confirm_start(), "started") if lease.state is State.STARTING else None
-        case Outcome.UNSTARTED if lease.state is State.STARTING:
+            return steps.confirm_start(lease) if lease.state is State.STARTING else None
+        case Outcome.UNSTARTED if lease.state is State.STARTING or lease.setback:
             return Change(lease.requeue(), "requeued")
         case Outcome.UNSTARTED if lease.state is State.RUNNING:
             state, reason = State.LOST, "its files on the node are gone"

@@ -61,14 +61,14 @@ class Queue:
         self._cleared_for = snapshot.cleared_for
         by_line: defaultdict[object, deque[Lease]] = defaultdict(deque)
         for lease in waiting:
-            if not lease.request.start_at or lease.request.start_at <= now:
+            if lease.in_line_at <= now:
                 by_line[lease.line].append(lease)
         self._lines = [Line(leases, expected_run(leases[0], self._history)) for leases in by_line.values()]
         self._people = {name: Person(name) for name in {line.leases[0].owner: None for line in self._lines}}
         by_hand = self.by_hand = used_by_hand(snapshot, holding)
         self.limits = Allowances(snapshot, holding, by_hand, now)
         self.shares = Shares(snapshot, holding, by_hand, self._people, self.limits.weight, now)
-        self.is_in_use, self.has_adoptions = bool(by_line), False
+        self.is_in_use, self.needs_no_free_gpus = bool(by_line), False
         self._oldest: dict[int, float] = {}  # by size
         self._holding: dict[int, Line] = {}  # those that GPUs stand idle for, until they are popped
         self._overtaken: list[Line] = []
@@ -120,13 +120,13 @@ class Queue:
             size = request.size
             person.largest = max(person.largest, size)
             self._oldest[size] = min(self._oldest.get(size, math.inf), first.waiting_since)
-            self.has_adoptions |= request.kind is Kind.ADOPTED
+            self.needs_no_free_gpus |= request.kind is Kind.ADOPTED or bool(request.share_mib)
             if request.name and not request.start_at:
                 alike[first.likeness] += len(line.leases)
             if first.id in self._holds:
                 self._holding[first.id] = line
         for line in self._lines if alike else ():
-            line.is_sweep = alike.get(line.leases[0].likeness, 0) >= SWEEP
+            line.is_sweep = alike.get(line.leases[0].likeness, 0) >= SWEEP or line.leases[0].sweep is not None
 
     def _may_pass_holds(self, line: Line) -> bool:
         """A request that GPUs stand idle for keeps its place in its tier, except against short work."""
@@ -157,7 +157,7 @@ class Queue:
         name = person.name
         is_over = self.shares.standing(name) > 1 + ROUNDING
         person.handicap = DOUBLING_S * math.log2(1 + self.shares.standing_in_queue(name))
-        guaranteed = min(person.largest, self.limits.guaranteed(name))
+        guaranteed = min(person.largest, int(self.limits.guaranteed(name)))
         status = self.limits.is_boosted(name), guaranteed, is_over, is_over and self.shares.may_run_short_work(name)
         if status != person.status:
             person.status, entries, person.lines = status, person.lines, []

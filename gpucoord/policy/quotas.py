@@ -1,6 +1,6 @@
 """Guarantees, caps, weights and boosts: which apply to whom, and how much of each is in use."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -71,13 +71,14 @@ class Allowances:
         policy, self._quotas = snapshot.policy, snapshot.quotas
         self._policy, self._terms = policy, dict[str, Terms]()
         self._boosted = {boost.name for boost in snapshot.boosts if boost.until > now}
-        self._held: Counter[Pool] = Counter()
+        self._held: defaultdict[Pool, float] = defaultdict(float)
         self.any_apply = self._quotas != Quotas() or (policy.cap, policy.hard_cap) != (None, None)
         if self.any_apply:
             for lease in holding:
-                self.add(lease, [slot.node for slot in lease.gpus])
+                self.add(lease, lease.nodes)
             for owner, gpus in by_hand.items():
-                self._held.update(dict.fromkeys(self._pools(owner), gpus))
+                for pool in self._pools(owner):
+                    self._held[pool] += gpus
 
     def terms(self, owner: str) -> Terms:
         if owner not in self._terms:
@@ -86,8 +87,10 @@ class Allowances:
 
     def add(self, lease: Lease, nodes: Iterable[str]) -> None:
         if self.any_apply and not lease.request.preemptible:
-            self._held.update(dict.fromkeys(self._pools(lease.owner), lease.request.size))
-            self._held.update({("node", node, lease.owner): lease.request.gpus for node in nodes})
+            for pool in self._pools(lease.owner):
+                self._held[pool] += lease.amount
+            for node in nodes:
+                self._held["node", node, lease.owner] += lease.request.gpus * lease.part
 
     def weight(self, owner: str) -> float:
         return self.terms(owner).weight if self.any_apply else 1.0
@@ -95,7 +98,7 @@ class Allowances:
     def is_boosted(self, owner: str) -> bool:
         return bool(self._boosted) and not self._boosted.isdisjoint(names_of(owner))
 
-    def guaranteed(self, owner: str) -> int:
+    def guaranteed(self, owner: str) -> float:
         """How many more GPUs are theirs by a guarantee."""
         pools = self.terms(owner).guarantees if self.any_apply else ()
         return max(0, *(gpus - self._held[pool] for pool, gpus in pools)) if pools else 0
@@ -106,7 +109,8 @@ class Allowances:
         if not self.any_apply or request.preemptible or (node and node not in self._quotas.nodes):
             return None
         caps = node_caps(lease.owner, node, self._quotas) if node else self.terms(lease.owner).caps
-        passed = [cap for cap in caps if self._held[cap.pool] + (request.gpus if node else request.size) > cap.gpus]
+        asked = request.gpus * lease.part if node else lease.amount
+        passed = [cap for cap in caps if round(self._held[cap.pool] + asked, 6) > cap.gpus]
         if request.start_at or self.is_boosted(lease.owner):
             passed = [cap for cap in passed if cap.is_hard]
         return max(passed, key=lambda cap: cap.is_hard) if passed else None

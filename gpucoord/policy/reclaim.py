@@ -9,14 +9,15 @@ from gpucoord.model.request import MOST_STARTS, Kind
 from gpucoord.model.snapshot import Gpu, Node, Snapshot
 from gpucoord.policy import steps
 from gpucoord.policy.incidents import is_strangers
-from gpucoord.policy.placement import wanted
+from gpucoord.policy.placement import first_alike, pools
 from gpucoord.policy.room import Hold, Room
+from gpucoord.policy.sharing import has_unleased_work
 
 HARM = {grounds: number for number, grounds in enumerate(Reclaim)}
 
 
 class Clearing(NamedTuple):
-    node: str
+    nodes: list[str]
     hold: Hold
     changes: list[Change]
 
@@ -42,7 +43,9 @@ class Reclaimer:
         self._grounds = {lease.id: why for lease in staying if (why := grounds_for(lease, room.snapshot, room.now))}
         self._warned = {lease.id: lease for lease in staying if lease.reclaim_at is not None}
         self._doomed: set[int] = set()
-        self._nodes = {lease.node for lease in holding if lease.id in self._grounds or lease.id in self._leaving}
+        self._nodes = {
+            node for lease in holding if lease.id in self._grounds or lease.id in self._leaving for node in lease.nodes
+        }
         self._hopeless: set[object] = set()
 
     @property
@@ -52,53 +55,63 @@ class Reclaimer:
     def clear_for(self, waiter: Lease, nodes: Sequence[Node], grounds: tuple[Reclaim, ...]) -> Clearing | None:
         request = waiter.request
         key = waiter.shape, grounds, request.time_s if self._room.booked else None, *(node.name for node in nodes)
-        if key in self._hopeless or request.node_count > 1:
+        if key in self._hopeless:
             return None
-        options = {node.name: self._option(waiter, node, grounds) for node in nodes if node.name in self._nodes}
-        holds = [(hold, name) for name, hold in options.items() if hold]
-        if not holds:
+        options = [
+            (hold, node.name, pool[0])
+            for node in nodes
+            if (node.name in self._nodes or request.node_count > 1) and not self._room.port_holder(waiter, node)
+            for pool in pools(request, node)
+            if (hold := self._option(waiter, node, pool, grounds))
+        ]
+        best = first_alike(
+            sorted(options, key=lambda each: self._cost(each[0])), request.node_count, lambda each: each[2]
+        )
+        if not best or self._nodes.isdisjoint(name for _, name, _ in best):
             self._hopeless.add(key)
             return None
-        hold, node = min(holds, key=lambda each: self._cost(each[0]))
+        hold = _joined([each[0] for each in best])
         if request.wait_s is not None and hold.until > waiter.submitted_at + request.wait_s:
             return None  # it would be gone by then
         changes = list(self._press(hold.victims or (), waiter))
         self._doomed.update(victim.id for victim in hold.victims or ())
-        return Clearing(node, hold, changes)
+        return Clearing([name for _, name, _ in best], hold, changes)
 
     def call_off(self) -> list[Change]:
         """For those who were warned, and whose GPUs no waiter needs any more."""
         return [steps.call_off(lease) for number, lease in self._warned.items() if number not in self._doomed]
 
-    def _option(self, waiter: Lease, node: Node, grounds: tuple[Reclaim, ...]) -> Hold | None:
-        room, coming, yields = self._room, [], dict[int, list[str]]()
+    def _option(self, waiter: Lease, node: Node, pool: list[Gpu], grounds: tuple[Reclaim, ...]) -> Hold | None:
+        room, coming = self._room, []
+        yields: dict[tuple[int, ...], list[str]] = {}  # by those who would have to go: several, from a shared GPU
         leases: dict[int, Lease] = {}
-        for gpu in wanted(waiter.request, node):
+        for gpu in pool:
             if not gpu.in_service or gpu.uuid in room.kept or room.booking_against(waiter, gpu):
                 continue
-            holder = room.taken.get(gpu.uuid)
-            if holder is None:
+            holders = room.holders(gpu.uuid)
+            staying = {
+                each.id: each for each in holders if each.id not in self._leaving and each.id not in self._doomed
+            }
+            if not holders:
                 coming += [gpu.uuid] * room.is_clearing(gpu)
-            elif self._would_clear(gpu, holder, node):
-                if holder.id in self._leaving or holder.id in self._doomed:
-                    coming.append(gpu.uuid)
-                elif self._grounds.get(holder.id) in grounds:
-                    leases[holder.id] = holder
-                    yields.setdefault(holder.id, []).append(gpu.uuid)
-        preferred = sorted(leases.values(), key=self._harm)
-        picks = _fewest([len(yields[each.id]) for each in preferred], waiter.request.gpus - len(coming))
+            elif self._would_clear(gpu, holders, node) and all(self._grounds.get(each) in grounds for each in staying):
+                leases |= staying
+                (yields.setdefault(tuple(staying), []) if staying else coming).append(gpu.uuid)
+        preferred = sorted(yields, key=lambda ids: (len(ids), max(self._harm(leases[each]) for each in ids)))
+        picks = _fewest([len(yields[ids]) for ids in preferred], waiter.request.gpus - len(coming))
         if picks is None:
             return None
-        victims = tuple(preferred[number] for number in picks)
-        uuids = [*(uuid for victim in victims for uuid in yields[victim.id]), *coming][: waiter.request.gpus]
-        holders = [room.taken[uuid] for uuid in uuids if uuid in room.taken]
-        until = max((self._due(each) for each in holders), default=room.now) + self._policy.kill_after
-        return Hold(waiter, frozenset(uuids), until, victims=victims)
+        victims = tuple(leases[each] for number in picks for each in preferred[number])
+        uuids = [*(uuid for number in picks for uuid in yields[preferred[number]]), *coming][: waiter.request.gpus]
+        due = (self._due(holder) for uuid in uuids for holder in room.holders(uuid))
+        return Hold(waiter, frozenset(uuids), max(due, default=room.now) + self._policy.kill_after, victims=victims)
 
-    def _would_clear(self, gpu: Gpu, holder: Lease, node: Node) -> bool:
-        if holder.runs_as and node.access(holder.account).closed:  # the order could not reach it
+    def _would_clear(self, gpu: Gpu, holders: list[Lease], node: Node) -> bool:
+        if any(each.runs_as and node.access(each.account).closed for each in holders):  # no order could reach it
             return False
-        return not any(is_strangers(process, holder, node) for process in gpu.work)
+        if holders[0].request.share_mib and has_unleased_work(gpu, holders, node, self._room.now):
+            return False
+        return not any(all(is_strangers(process, each, node) for each in holders) for process in gpu.work)
 
     def _harm(self, lease: Lease) -> tuple[bool, int, int, float]:
         """A warning that has been given stands. Otherwise the least that is lost: the smallest, then the newest."""
@@ -124,6 +137,13 @@ class Reclaimer:
                 yield steps.take_back(victim, grounds, waiter, self._policy, now)
             elif grounds is not Reclaim.PREEMPTIBLE and victim.reclaim is not grounds:
                 yield steps.warn_of_reclaim(victim, grounds, waiter, self._policy, now)
+
+
+def _joined(holds: list[Hold]) -> Hold:
+    """One node's each. A victim may be on several of them."""
+    victims = {victim.id: victim for hold in holds for victim in hold.victims or ()}
+    uuids = frozenset(uuid for hold in holds for uuid in hold.uuids)
+    return Hold(holds[0].lease, uuids, max(hold.until for hold in holds), victims=tuple(victims.values()))
 
 
 def _fewest(sizes: list[int], need: int) -> list[int] | None:

@@ -1,16 +1,15 @@
 """Who has each GPU and who it is kept for, as one plan goes along."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gpucoord.model.history import SHORT_S
-from gpucoord.model.lease import Lease, State
-from gpucoord.model.request import Kind
+from gpucoord.model.lease import Lease, Slot, State
 from gpucoord.model.snapshot import Gpu, Node, Snapshot
 from gpucoord.model.units import DAY
 from gpucoord.policy.estimates import expected_run
-from gpucoord.policy.placement import Spot, closed_because, in_service, is_adoptable, wanted
+from gpucoord.policy.placement import Spot, closed_because, in_service
 
 CLEARING_S = 30  # for a GPU's memory to go after its lease has
 BOOKING_LEAD_S = DAY  # work with no declared time is kept off booked GPUs at least this long ahead
@@ -31,9 +30,11 @@ class Room:
     def __init__(self, snapshot: Snapshot, holding: Iterable[Lease], now: float) -> None:
         self.snapshot, self.now = snapshot, now
         self.taken: dict[str, Lease] = {}
+        self.sharers: dict[str, list[Lease]] = {}  # of a GPU that is shared, `taken` has only the last
+        self.ports: dict[tuple[str, int | None], Lease] = {}  # by node and number
         self.kept: dict[str, Hold] = {}
         self.booked: dict[str, list[Lease]] = {}
-        self._busy_until: dict[str, float] = {}  # by node
+        self.busy_until: dict[str, float] = {}  # by node
         self._open: dict[object, list[Node]] = {}
         for lease in holding:
             self._note(lease)
@@ -52,43 +53,16 @@ class Room:
             nodes = self._open[lease.shape] = [
                 node
                 for node in self._open[anybodys]
-                if account not in node.team or not closed_because(lease.request, node.team[account])
+                if account not in node.team or not closed_because(lease, node.team[account])
             ]
         return nodes
 
-    def spots(self, lease: Lease, nodes: Sequence[Node]) -> Iterator[Spot]:
-        """Where it fits now, best first."""
-        request, options = lease.request, []
-        if request.gpus > self.most_free and request.kind is not Kind.ADOPTED:
-            return
-        is_plain = not (self.kept or self.booked or request.gpu_ids or request.kind is Kind.ADOPTED)
-        end = self.now + (request.time_s or math.inf)
-        for number, node in enumerate(nodes):
-            free = self.free[node.name]
-            if len(free) < request.gpus and request.kind is not Kind.ADOPTED:
-                continue
-            gpus = (list(free.values()) if is_plain else self.usable(lease, node))[: request.gpus]
-            if len(gpus) == request.gpus:
-                desktops = sum(gpu.desktop for gpu in gpus) if gpus[-1].desktop else 0
-                is_booked = not is_plain and self._is_booked(gpus[-1], lease)
-                # Beside work that outlasts it, it keeps no node from coming free.
-                outlasts = end > self._busy_until.get(node.name, 0)
-                cost = node.lagging, is_booked, desktops, node.name != request.prefer, outlasts, len(free), number
-                options.append((cost, node, gpus))
-        for _, node, gpus in sorted(options):
-            yield Spot(node, tuple(gpus if request.gpu_ids else sorted(gpus, key=lambda gpu: gpu.index)))
+    def holders(self, uuid: str) -> list[Lease]:
+        return self.sharers.get(uuid) or ([self.taken[uuid]] if uuid in self.taken else [])
 
-    def usable(self, lease: Lease, node: Node) -> list[Gpu]:
-        """The GPUs there that it may have now, those that nobody else has a claim on first."""
-        request, free = lease.request, self.free[node.name]
-        if request.kind is Kind.ADOPTED:
-            access = node.access(lease.account)
-            return [gpu for gpu in wanted(request, node) if gpu.uuid not in self.taken and is_adoptable(gpu, access)]
-        gpus = [gpu for gpu in wanted(request, node) if gpu.uuid in free] if request.gpu_ids else free.values()
-        gpus = [gpu for gpu in gpus if not (self.hold_against(lease, gpu) or self.booking_against(lease, gpu))]
-        if len(gpus) > request.gpus:
-            gpus.sort(key=lambda gpu: (self._is_booked(gpu, lease), gpu.uuid in self.kept))
-        return gpus
+    def port_holder(self, lease: Lease, node: Node) -> Lease | None:
+        """With two servers after one port, somebody's tunnel would lead to the other's."""
+        return self.ports.get((node.name, lease.request.port))
 
     def hold_against(self, lease: Lease, gpu: Gpu) -> Hold | None:
         hold = self.kept.get(gpu.uuid)
@@ -114,7 +88,8 @@ class Room:
     def take(self, lease: Lease, spots: Sequence[Spot]) -> None:
         self._note(lease)
         uuids = [gpu.uuid for spot in spots for gpu in spot.gpus]
-        self.taken.update(dict.fromkeys(uuids, lease))
+        if not lease.holding:
+            self._claim(lease, [slot for spot in spots for slot in spot.slots])
         for free in self.free.values():  # one machine may be in the config under two names
             for uuid in uuids:
                 free.pop(uuid, None)
@@ -131,9 +106,14 @@ class Room:
 
     def free_by(self, gpu: Gpu, waiter: Lease) -> float:
         """When a waiter can count on having it. Estimates play no part: infinite unless a limit says so."""
-        holder, policy = self.taken.get(gpu.uuid), self.snapshot.policy
-        if holder is None:
-            return self.now if self.is_clearing(gpu) else math.inf
+        if gpu.uuid in self.sharers:
+            return max(self._gone_by(holder, waiter) for holder in self.sharers[gpu.uuid])
+        if gpu.uuid in self.taken:
+            return self._gone_by(self.taken[gpu.uuid], waiter)
+        return self.now if self.is_clearing(gpu) else math.inf
+
+    def _gone_by(self, holder: Lease, waiter: Lease) -> float:
+        policy = self.snapshot.policy
         if holder.state is State.QUEUED:  # granted, but for a fresh reading
             return self.now + (holder.request.time_s or math.inf)
         if holder.state is State.STOPPING or (holder.request.preemptible and not waiter.request.preemptible):
@@ -144,12 +124,17 @@ class Room:
             end = (holder.reclaim_at or self.now + policy.grace) + policy.kill_after if can_stop else math.inf
         return max(self.now, min(end, holder.stop_at or math.inf))
 
-    def _is_booked(self, gpu: Gpu, unless_by: Lease) -> bool:
-        return gpu.uuid in self.booked and all(each.id != unless_by.id for each in self.booked[gpu.uuid])
-
     def _note(self, lease: Lease) -> None:
         end = lease.expires_at or math.inf
-        for slot in lease.gpus:
+        self._claim(lease, lease.held_gpus)
+        for node in lease.nodes:
+            if end > self.busy_until.get(node, 0):
+                self.busy_until[node] = end
+
+    def _claim(self, lease: Lease, slots: Sequence[Slot]) -> None:
+        for slot in slots:
             self.taken[slot.uuid] = lease
-            if end > self._busy_until.get(slot.node, 0):
-                self._busy_until[slot.node] = end
+            if lease.request.share_mib:
+                self.sharers.setdefault(slot.uuid, []).append(lease)
+            if lease.request.port:
+                self.ports[slot.node, lease.request.port] = lease

@@ -48,7 +48,7 @@ class Shares:
             share.held += charged
             share.used += cost
             share.used_on_short += cost if seconds <= SHORT_S else 0
-        self._gpus = sum(len(node.gpus) for node in snapshot.nodes)
+        self._gpus = sum(gpu.reading.parent is None for node in snapshot.nodes for gpu in node.gpus)
         self._weights = sum(share.weight for share in self.of.values())
         self._total = sum(share.charge for share in self.of.values())
         self._waiting_weights = sum(self.of[owner].weight for owner in waiting)
@@ -79,14 +79,14 @@ class Shares:
 
 
 def _charged(lease: Lease) -> float:
-    return lease.request.size * (PREEMPTIBLE_RATE if lease.request.preemptible else 1)
+    return lease.amount * (PREEMPTIBLE_RATE if lease.request.preemptible else 1)
 
 
 def used_by_hand(snapshot: Snapshot, holding: Iterable[Lease]) -> Counter[str]:
     """How many GPUs each person has work on without a lease. One whose memory has no process is nobody's."""
     found: Counter[str] = Counter()
     nodes = [node for node in snapshot.nodes if node.working_gpus]
-    leased = {slot.uuid for lease in holding for slot in lease.gpus} if nodes else set()
+    leased = {slot.uuid for lease in holding for slot in lease.held_gpus} if nodes else set()
     for node in nodes:
         accounts = {access.login: account for account, access in sorted(node.team.items()) if account != access.login}
         accounts |= {access.login: account for account, access in node.team.items() if account == access.login}

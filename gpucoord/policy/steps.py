@@ -2,31 +2,68 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
-from gpucoord.model.lease import Lease, Reclaim, State
+from gpucoord.model.lease import Lease, Outcome, Reclaim, State
+from gpucoord.model.members import FAILURES
 from gpucoord.model.orders import Change, Order
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import Policy
 from gpucoord.model.snapshot import Node
 from gpucoord.model.units import format_duration
 from gpucoord.policy.placement import Spot
+from gpucoord.policy.room import Room
+from gpucoord.policy.sharing import part_of
+
+RENDEZVOUS_PORTS = range(20000, 29000)  # below torchrun's own default, and below those that Linux hands out
 
 
-def grant(lease: Lease, spots: Sequence[Spot], policy: Policy, now: float) -> Change:
-    spot, granted = spots[0], lease.grant(tuple(slot for each in spots for slot in each.slots), now)
-    if not lease.request.kind.has_session:
+def grant(lease: Lease, spots: Sequence[Spot], room: Room) -> Change:
+    request, first = lease.request, spots[0]
+    granted = lease.grant(tuple(slot for spot in spots for slot in spot.slots), room.now)
+    if (part := part_of(request, first.gpus[0], first.node)) != lease.part or request.rendezvous:
+        granted = replace(
+            granted, part=part, rendezvous_port=_unused_port(granted, room) if request.rendezvous else None
+        )
+    if not request.kind.has_session:
         return Change(granted, "granted", watch_orders(granted))
-    start = _order(
-        granted,
-        "start",
-        lease=lease.id,
-        shell=lease.request.kind is Kind.SHELL,
-        indexes=None if needs_uuids(spot.node) else [gpu.index for gpu in spot.gpus],
-        uuids=[gpu.uuid for gpu in spot.gpus],
-        **_limits(granted, policy),
-    )
-    return Change(granted, "granted", (start,))
+    return Change(granted, "granted", tuple(_start(granted, spot, room) for spot in spots))
+
+
+def _start(lease: Lease, spot: Spot, room: Room) -> Order:
+    """An older gate refuses arguments that it does not know, so each is given only where it is needed."""
+    args: dict[str, Any] = {
+        "lease": lease.sweep or lease.id,
+        "shell": lease.request.kind is Kind.SHELL,
+        "indexes": None if needs_uuids(spot.node) else [gpu.index for gpu in spot.gpus],
+        "uuids": [gpu.uuid for gpu in spot.gpus],
+    }
+    if lease.request.share_mib:
+        args["share"] = [lease.request.share_mib, spot.gpus[0].reading.memory_total_mib]
+    if lease.request.rendezvous:
+        args["ranks"] = {"nodes": list(lease.nodes), "port": lease.rendezvous_port}
+    if lease.sweep:
+        args["member"] = [next(each.token for each in room.snapshot.leases if each.id == lease.sweep), lease.member]
+    args |= _limits(lease, room.snapshot.policy)
+    return Order(spot.node.name, "start", lease.token, lease.attempt, args, lease.runs_as)
+
+
+def _unused_port(lease: Lease, room: Room) -> int:
+    """Another at each attempt, in case a stranger to the ledger had the last."""
+    used, first = {each.rendezvous_port for each in room.taken.values()}, lease.id * 7 + lease.attempt
+    ports = (RENDEZVOUS_PORTS[number % len(RENDEZVOUS_PORTS)] for number in count(first))
+    return next(port for port in ports if port not in used)
+
+
+def confirm_start(lease: Lease) -> Change:
+    """Nodes that start together have all got ready, and wait for this word."""
+    return Change(lease.confirm_start(), "started", _orders(lease, "go") if len(lease.nodes) > 1 else ())
+
+
+def set_back(lease: Lease, outcome: Outcome, reason: str) -> Change:
+    stopping = replace(lease.stop(reason), setback=outcome)
+    return Change(stopping, "stopping", _orders(lease, "preempt" if lease.request.restart else "stop"))
 
 
 def needs_uuids(node: Node) -> bool:
@@ -38,14 +75,16 @@ def watch_orders(lease: Lease) -> tuple[Order, ...]:
     """What makes a gate report on a lease that holds GPUs."""
     if lease.request.kind is Kind.ADOPTED:
         return ()
-    return (_order(lease, "watch", holder=lease.request.holder),)
+    return _orders(lease, "watch", holder=lease.request.holder)
 
 
 def end(
     lease: Lease, state: State, at: float, reason: str | None, exit_code: int | None = None, signal: int | None = None
 ) -> Change:
     ended = lease.end(state, at, reason, exit_code, signal)
-    forget = (Order(node, "forget", lease.token, 0, account=lease.runs_as) for node in lease.request.staged)
+    may_be_retried = state is not State.COMPLETED if lease.is_sweep else state in FAILURES
+    args = {"keep_recipe": True} if may_be_retried and lease.request.kind is Kind.JOB else {}
+    forget = (Order(node, "forget", lease.token, 0, args, lease.runs_as) for node in lease.request.staged)
     return Change(ended, state, tuple(forget))
 
 
@@ -65,68 +104,73 @@ def release(lease: Lease, user: str, now: float, force: bool = False) -> Change 
         return end(lease, State.RELEASED, now, f"by {user}")
     if force:
         return _preceded_by(end(lease, State.LOST, now, f"given up by {user}"), "stop")
-    if lease.state is State.STOPPING:  # if for a waiter, it must now not come back
-        return Change(replace(lease, reclaim=None, reason=f"by {user}"), "stopping") if lease.reclaim else None
-    return Change(lease.stop(f"by {user}"), "stopping", (_order(lease, "stop"),))
+    if lease.state is State.STOPPING:  # if not on request, it must now not come back
+        called_off = replace(lease, reclaim=None, setback=None, reason=f"by {user}")
+        return Change(called_off, "stopping") if lease.reclaim or lease.setback else None
+    return Change(lease.stop(f"by {user}"), "stopping", _orders(lease, "stop"))
 
 
 def extend(lease: Lease, seconds: float, policy: Policy, now: float) -> Change:
     extended = lease.extend(seconds, now)
     enforced = lease.holding and lease.request.strict and lease.request.kind.has_session
-    return Change(extended, "extended", (_order(lease, "limit", **_limits(extended, policy)),) if enforced else ())
+    return Change(extended, "extended", _orders(lease, "limit", **_limits(extended, policy)) if enforced else ())
 
 
 def enter_overtime(lease: Lease) -> Change:
     unless = "" if lease.request.spared else " unless somebody needs its GPUs"
-    notice = f"lease {lease.id} is past its time and keeps running{unless}. To add an hour: gpu extend {lease.id} 1h"
+    notice = (
+        f"lease {lease.label} is past its time and keeps running{unless}. To add an hour: gpu extend {lease.label} 1h"
+    )
     return Change(replace(lease, overtime=True), "overtime", _warning(lease, notice))
 
 
 def warn_of_reclaim(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Policy, now: float) -> Change:
-    needs, grace = f"lease {waiter.id} ({waiter.owner}) needs", format_duration(policy.grace)
+    needs, grace = f"lease {waiter.label} ({waiter.owner}) needs", format_duration(policy.grace)
     if grounds is Reclaim.IDLE:
         text = f"its GPUs are empty, and {needs} them. It ends in {grace} unless you use them"
-        text += f", or: gpu extend {lease.id} 1h"
+        text += f", or: gpu extend {lease.label} 1h"
     else:
         text = f"it is past its time, and {needs} its GPUs. It is stopped in {grace}: save your work"
     warned = replace(lease, reclaim=grounds, reclaim_at=now + policy.grace)
-    return Change(warned, f"{grounds}_warning", _warning(lease, f"lease {lease.id}: {text}"), text, waiter.owner)
+    return Change(warned, f"{grounds}_warning", _warning(lease, f"lease {lease.label}: {text}"), text, waiter.owner)
 
 
 def call_off(lease: Lease) -> Change:
     text = "the warning is withdrawn, and it keeps its GPUs"
     spared = replace(lease, reclaim=None, reclaim_at=None)
-    return Change(spared, "called_off", _warning(lease, f"lease {lease.id}: {text}"), text)
+    return Change(spared, "called_off", _warning(lease, f"lease {lease.label}: {text}"), text)
 
 
 def take_back(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Policy, now: float) -> Change:
-    needed = f"lease {waiter.id} ({waiter.owner}) needed"
+    needed = f"lease {waiter.label} ({waiter.owner}) needed"
     if grounds is Reclaim.IDLE:
         return lapse(lease, now, f"its GPUs were empty, and {needed} them")
     if grounds is Reclaim.OVERTIME:
         stopped = lease.stop(f"it was past its time, and {needed} its GPUs", grounds)
-        return Change(stopped, "stopping", (_order(lease, "stop"),))
+        return Change(stopped, "stopping", _orders(lease, "stop"))
     stopped = lease.stop(f"preempted, because {needed} its GPUs", grounds)
-    notice = f"lease {lease.id} is preempted: it has {format_duration(policy.kill_after)} to save, and will start again"
-    return Change(stopped, "preempted", (*_warning(lease, notice), _order(lease, "preempt")), other=waiter.owner)
+    notice = (
+        f"lease {lease.label} is preempted: it has {format_duration(policy.kill_after)} to save, and will start again"
+    )
+    return Change(stopped, "preempted", (*_warning(lease, notice), *_orders(lease, "preempt")), other=waiter.owner)
 
 
 def give_notice(lease: Lease, kind: str, text: str, other: str | None = None) -> Change:
     """It is logged, and said in the lease's session. Nothing is stopped."""
-    return Change(lease, kind, _warning(lease, f"lease {lease.id}: {text}"), text, other)
+    return Change(lease, kind, _warning(lease, f"lease {lease.label}: {text}"), text, other)
 
 
 def _warning(lease: Lease, text: str) -> tuple[Order, ...]:
-    return (_order(lease, "warn", text=text),) if lease.request.kind.has_session else ()
+    return _orders(lease, "warn", text=text) if lease.request.kind.has_session else ()
 
 
 def _limits(lease: Lease, policy: Policy) -> dict[str, float | None]:
     return {"stop_at": lease.stop_at, "kill_after": policy.kill_after}
 
 
-def _order(lease: Lease, verb: str, /, **args: Any) -> Order:
-    return Order(lease.gpus[0].node, verb, lease.token, lease.attempt, args, lease.runs_as)
+def _orders(lease: Lease, verb: str, /, **args: Any) -> tuple[Order, ...]:
+    return tuple(Order(node, verb, lease.token, lease.attempt, args, lease.runs_as) for node in lease.nodes)
 
 
 def _preceded_by(change: Change, verb: str) -> Change:
-    return replace(change, orders=(_order(change.lease, verb), *change.orders))
+    return replace(change, orders=(*_orders(change.lease, verb), *change.orders))

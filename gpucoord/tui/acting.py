@@ -10,7 +10,7 @@ from gpucoord.client.prospects import moment
 from gpucoord.client.tracker import Tell
 from gpucoord.model.errors import GpuError
 from gpucoord.model.request import Kind
-from gpucoord.model.text import count, excerpt, printable
+from gpucoord.model.text import excerpt, printable
 from gpucoord.model.units import format_duration, parse_duration
 from gpucoord.tui.dialogs import Confirmation, Question
 from gpucoord.tui.reserve_form import ReserveForm
@@ -29,7 +29,15 @@ class Actor:
         self._app.push_screen(ReserveForm(self._picture.about["nodes"], self._board.look_for), self._board.tell)
 
     def attach(self) -> None:
-        self._on_terminal(lambda tell: deeds.attach(self._lease["id"], tell))
+        def enter(is_wanted: object = True) -> None:
+            if is_wanted:
+                self._on_terminal(lambda tell: deeds.attach(self._lease["id"], tell, self._target.node))
+
+        if self._picture.is_mine(self._lease):
+            enter()
+        else:
+            title = f"Enter {self._name()}? What you type goes to their session."
+            self._app.push_screen(Confirmation(title, "attach", lambda: "yes"), enter)
 
     def log_in(self) -> None:
         self._on_terminal(deeds.log_in)
@@ -41,8 +49,10 @@ class Actor:
 
     def release(self) -> None:
         lease = self._lease
-        if lease["state"] == "queued":
-            title, verb = f"Withdraw {self._name()}, which waits for {count(lease['gpu_count'], 'GPU')}?", "withdraw"
+        if lease.get("sweep"):
+            title, verb = f"Release all of {self._name()}, a sweep with {describe.progress(lease)}?", "release"
+        elif lease["state"] == "queued":
+            title, verb = f"Withdraw {self._name()}, which waits for {describe.wants(lease)}?", "withdraw"
         else:
             held = f"{describe.place(lease['gpus'])} for {describe.rough(describe.held_s(lease) or 0)}"
             then = "All that it runs is stopped." if Kind(lease["kind"]).has_session else "Nothing is signalled."

@@ -31,7 +31,7 @@ PAGES: dict[str, Callable[[Scene], Page]] = {
     "events": events.page,
 }
 WIDE = 160  # columns from which details and events have a place of their own
-SOONEST_EVERY_S = 10
+SOONEST_EVERY_S, LOOK_S = 10, 3
 
 
 class Board(Screen[None]):
@@ -41,7 +41,6 @@ class Board(Screen[None]):
         Binding("escape", "back"),
         Binding("plus,equals_sign", "zoom(-1)"),
         Binding("minus", "zoom(1)"),
-        Binding("ctrl+c", "app.quit"),
         Binding("ctrl+z", "app.suspend_process"),
     ]
 
@@ -49,7 +48,7 @@ class Board(Screen[None]):
         super().__init__()
         self._link = Link(watch, self._note_news)
         self._view, self._filter, self._span_s, self._soonest = "gpus", wanted, 0.0, list[Json]()
-        self._shows_details, self._has_news, self._looked_for = False, False, ""
+        self._shows_details, self._has_news, self._looked_for = False, False, ("", 0.0)
         self._drawn_at = self._soonest_at = 0.0
         self._filter_field: Input | None = None
         self.scene = Scene(self._link.picture, wanted, bool(self._link.outage))
@@ -77,6 +76,7 @@ class Board(Screen[None]):
     def on_mount(self) -> None:
         background.start(self._link.run)
         self.set_interval(0.5, self._tick)
+        self.app.app_resume_signal.subscribe(self, lambda _: self.refresh())
 
     def on_unmount(self) -> None:
         self._link.close()
@@ -91,7 +91,12 @@ class Board(Screen[None]):
 
     def redraw(self, from_top: bool = False) -> None:
         link, self._has_news, self._drawn_at = self._link, False, time.monotonic()
-        scene = self.scene = Scene(link.picture, self._filter, bool(link.outage), self._soonest, self._span_s)
+        scene = self.scene = Scene(
+            link.picture, self._filter, bool(link.outage), [] if link.outage else self._soonest, self._span_s
+        )
+        awaited = scene.picture.lease(self.target.lease) if self._current is self._queue else None
+        if awaited and awaited["gpus"]:  # it has started, and the selection goes with it
+            self._looked_for = awaited["id"], time.monotonic() + LOOK_S
         self._arrange()
         self._main.show(PAGES[self._view](scene), self._main.key if from_top else None, from_top)
         if self._queue.display:
@@ -111,8 +116,9 @@ class Board(Screen[None]):
             self.notify(clean(news), markup=False, severity="warning" if is_refusal else "information")
 
     def look_for(self, lease_id: str) -> None:
-        """Select it as soon as it shows."""
-        self._looked_for = lease_id
+        """Select it as soon as it shows. From any thread."""
+        self._looked_for = lease_id, time.monotonic() + LOOK_S
+        background.on_screen(self, self._set_filter, "")
 
     def try_again(self) -> None:
         self._link.retry()
@@ -163,7 +169,7 @@ class Board(Screen[None]):
     def on_input_submitted(self) -> None:
         field, self._filter_field = self._filter_field, None
         if field:
-            self.set_focus(self._current)
+            self._restore_focus()
             field.remove()
 
     def action_help(self) -> None:
@@ -184,7 +190,7 @@ class Board(Screen[None]):
         self._queue.display = has_queue and self._view in ("gpus", "timeline")
         if self._current is self._queue and not self._queue.display:
             self._current = self._main
-            self.set_focus(self._details if self._shows_details else self._main)
+            self._restore_focus()
         self._left.display, self._side.display = not self._shows_details, is_wide or self._shows_details
         self._side.set_class(self._shows_details, "alone")
         self._details.can_focus = self._shows_details
@@ -205,13 +211,18 @@ class Board(Screen[None]):
             self._ahead.show(timeline.page(replace(scene, span_s=timeline.fitting_span(scene.picture)), can_zoom=False))
 
     def _select_looked_for(self) -> None:
-        for pane in (self._main, self._queue) if self._looked_for else ():
-            at = next((at for at, row in enumerate(pane.page.rows) if row.target.lease == self._looked_for), None)
+        lease_id, until = self._looked_for
+        for pane in (self._main, self._queue) if time.monotonic() < until else ():
+            at = next((at for at, row in enumerate(pane.page.rows) if row.target.lease == lease_id), None)
             if at is not None and pane.display:
-                self._looked_for, self._current = "", pane
-                self.set_focus(pane)
+                self._looked_for, self._current = ("", 0), pane
+                self._restore_focus()
                 pane.select(at)
                 return
+
+    def _restore_focus(self) -> None:
+        """Never away from the filter, or the rest of what is typed there would be taken for commands."""
+        self.set_focus(self._filter_field or (self._details if self._shows_details else self._current))
 
     def _set_filter(self, text: str) -> None:
         self._filter = text.strip()

@@ -16,7 +16,7 @@ class Command(NamedTuple):
 
 VIEWS = (
     Command("1", "view('gpus')", "GPUs", "every GPU, and the queue if there is one"),
-    Command("2", "view('timeline')", "Timeline", "when can I get GPUs?"),
+    Command("2", "view('timeline')", "Timeline", "when can I get GPUs? + and - zoom"),
     Command("3", "view('shares')", "Shares", "each person's use against their share"),
     Command("4", "view('events')", "Events", "what just happened"),
 )
@@ -59,6 +59,8 @@ def why_not(deed: str, scene: Scene, target: Target) -> str | None:
         return f"Lease {lease['id']} is {describe.owner(lease)}'s, and you are no admin: ask them, or {keeper}."
     if deed == "attach" and not Kind(lease["kind"]).has_session:
         return f"Lease {lease['id']} started nothing, so it has no session."
+    if deed == "attach" and lease.get("sweep"):
+        return f"Lease {lease['id']} is a sweep: select one of its members, on its GPU."
     if deed == "attach" and lease["state"] in ("queued", "starting"):
         return f"Lease {lease['id']} has not started yet."
     if deed == "extend" and lease["kind"] == Kind.JOB and not lease["time_s"]:

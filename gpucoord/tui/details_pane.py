@@ -42,7 +42,7 @@ class DetailsPane(Rows):
 
     def _choose_log(self, scene: Scene, target: Target) -> None:
         lease = scene.picture.lease(target.lease)
-        has_log = lease and lease["kind"] == "job" and lease["state"] in ("running", "stopping")
+        has_log = lease and lease["kind"] == "job" and lease["gpus"] and lease["state"] in ("running", "stopping")
         wanted = lease["id"] if lease and has_log and scene.picture.is_mine(lease) else None
         # How a job ended is the part worth reading, so its log stays until the selection moves.
         has_just_ended = lease is None and target[:2] == self._target[:2] and target.node is not None

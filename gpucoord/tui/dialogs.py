@@ -88,7 +88,7 @@ class Dialog(ModalScreen[str | None]):
         buttons = [
             (f" {self.ACCEPT_KEY} {self._verb} ", f"bold reverse{ACTION}accept"),
             ("  ", ""),
-            (" Esc cancel ", f"none{ACTION}dismiss"),
+            (" Esc close (it is already sent) " if self._is_busy else " Esc cancel ", f"none{ACTION}dismiss"),
         ]
         remark = paragraph(*self._remark, width)[:8]
         return [*remark, *[Line()] * bool(remark), buttons]
@@ -133,7 +133,7 @@ class Help(ModalScreen[None]):
 
     def _draw(self, width: int) -> list[Line]:
         keys = [(each.key.replace("enter", "Enter"), each.name, each.help) for each in COMMANDS]
-        keys.insert(4, ("↑ ↓", "select", "also j k, PgUp PgDn, g G. Tab goes to the queue"))
+        keys.insert(4, ("↑ ↓", "select", "also j k, PgUp PgDn, g G; Tab for the queue; Esc goes back"))
         lines: list[Line] = [
             [(f"{key:>5}  ", "bold blue"), (f"{name:10}", "bold"), (text, "")] for key, name, text in keys
         ]

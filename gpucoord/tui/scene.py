@@ -63,12 +63,19 @@ class Scene:
         if any(each["kind"] == "trespass" and each["index"] == gpu["index"] for each in holder["incidents"]):
             return "trespass"
         recent = [*self.picture.trail(node["name"], gpu["index"])[-IDLE_SAMPLES:], gpu["utilization_pct"]]
-        is_still = not any(recent) and (gpu["utilization_pct"] == 0 or not gpu["processes"])
+        is_still = (
+            len(recent) > IDLE_SAMPLES and not any(recent) and (gpu["utilization_pct"] == 0 or not gpu["processes"])
+        )
         return "idle" if is_still and (describe.held_s(holder) or 0) >= IDLE_AFTER_S else "leased"
 
     def gpus_of(self, node: Json) -> list[Json]:
-        """Those that the filter lets through."""
-        return [gpu for gpu in node["gpus"] if not self.filter or self._shows_gpu(node, gpu)]
+        """Those that the filter lets through. One that is shared comes once for each share."""
+        each_holder = (
+            gpu | {"leases": [each]} if gpu["leases"][1:] else gpu
+            for gpu in node["gpus"]
+            for each in gpu["leases"] or [""]
+        )
+        return [gpu for gpu in each_holder if not self.filter or self._shows_gpu(node, gpu)]
 
     def shows_lease(self, lease: Json) -> bool:
         if not self.filter:

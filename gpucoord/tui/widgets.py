@@ -73,12 +73,13 @@ class Rows(ScrollView):
         self.can_focus = self._selects = selects
         self.is_current = False  # whether its selection is the one that deeds apply to
         self.page, self._at = Page(lambda width: [], [], ""), 0
+        self._last_key: str | None = None  # for while a half-typed filter hides every row
         self._heading: list[Line] = []
         self._painted: dict[int, Line] = {}
 
     @property
     def key(self) -> str | None:
-        return self.page.rows[self._at].key if self.page.rows else None
+        return self.page.rows[self._at].key if self.page.rows else self._last_key
 
     @property
     def target(self) -> Target:
@@ -96,6 +97,7 @@ class Rows(ScrollView):
     def show(self, page: Page, key: str | None = None, from_top: bool = False) -> None:
         """A selection whose row has gone stays at its place, and one on the newest event stays on the newest."""
         was_at, key = self._at, key or (None if from_top or self._stays_on_top else self.key)
+        self._last_key = key
         found = next((at for at, row in enumerate(page.rows) if row.key == key), 0 if from_top else was_at)
         self.page, self._at = page, max(0, min(found, len(page.rows) - 1))
         self._heading = page.heading(self.width)

@@ -48,6 +48,31 @@ def test_reserving_says_at_once_what_would_happen_and_selects_the_lease(cluster,
     top.hides("Queue")
 
 
+def test_the_selection_follows_a_request_to_its_gpus_and_never_takes_the_keys_from_the_filter(cluster, top):
+    cluster.hold("-g", "4")
+    cluster.detach("reserve", "-g", "3")
+    top.shows("Queue")
+    top.press("tab", "slash")
+    cluster.finish()
+    top.shows("3 of 6 free")
+    top.press(*"node:n1", "enter")
+    top.shows("filter: node:n1")
+    assert "#2" in top.selected()
+
+
+def test_each_share_has_a_row_and_a_sweep_is_released_whole(cluster, top):
+    for name in ("first", "second"):
+        cluster.hold("--share", "10G", "--name", name)
+    sweep = cluster.hold("-g", "2", "--array", "0-9")
+    top.click("second")
+    top.press("x")
+    top.shows("Release your lease 2 (second)")
+    top.press("n")
+    top.click("0 of 10 done, 2 running")
+    top.press("x", "y")
+    cluster.reaches(sweep, "released")
+
+
 def test_a_booking_is_made_in_the_form_and_shows_in_the_timeline(cluster, top):
     top.press("r", "down", *"1h", "down", *"n2", "down", *"+2h")
     top.shows("it is booked on n2")

@@ -54,6 +54,12 @@ class Cluster(Lab, User):
         driver.add_process(str(self.nodes[node].driver), process.pid, index, mib, kind, name)
         return process
 
+    def set_model(self, node, index, model, mib):
+        folder = str(self.nodes[node].driver)
+        gpus = driver.read_gpus(folder)
+        gpus[index][1], gpus[index][4] = str(mib), model
+        driver.replace_file(f"{folder}/gpus", "".join(" ".join(gpu) + "\n" for gpu in gpus))
+
     def set_gpu(self, node, index, fault="ok", unlisted=0):
         folder = str(self.nodes[node].driver)
         gpus = driver.read_gpus(folder)
@@ -89,6 +95,14 @@ class Cluster(Lab, User):
 
     def job_files(self):
         return [path for node in self.nodes for path in self.state_dir(node).glob("jobs/*")]
+
+    def laptop(self):
+        """The environment of a machine that has joined, and has no socket of the coordinator's: only ssh."""
+        home = self.root / "laptop/home"
+        home.mkdir(parents=True)
+        env = self.env | self.login_env("laptop", home) | {"GPUCOORD_CLUSTER": f"{self.root.name}-laptop"}
+        self.gpu("join", "-y", self.status()["coordinator"]["address"], "--ssh", next(iter(self.nodes)), env=env)
+        return env
 
     def close(self):
         logs = "".join(path.read_text() for path in self.root.glob("**/coordinator*.log"))

@@ -11,8 +11,8 @@ from gpucoord.coordinator.observations import Observations
 from gpucoord.coordinator.sorting import empty_inbox, next_for_hook
 from gpucoord.coordinator.views import iso
 from gpucoord.ledger.ledger import Ledger
-from gpucoord.model.lease import State
-from gpucoord.model.orders import Change, Outcome, Report
+from gpucoord.model.lease import Outcome, State
+from gpucoord.model.orders import Change, Report
 from gpucoord.model.snapshot import Snapshot
 from gpucoord.policy.outlook import Outlook
 from gpucoord.policy.plan import plan

@@ -144,3 +144,15 @@ int nvmlDeviceGetFieldValues(uintptr_t handle, int count, Field *fields) {
     for (int i = 0; i < count; i++) fields[i].value = fields[i].field == 230 && !strcmp(gpu.fault, "reset");
     return OK;
 }
+
+/* Enough of MIG for the probe to see that it is on, and to ask nvidia-smi for the rest. */
+static unsigned instances_of(uintptr_t handle) {
+    unsigned count = 0, index;
+    FILE *file = fopen(path_of("", "mig"), "r");
+    while (file && fscanf(file, "%u%*[^\n]", &index) == 1) count += index + 1 == handle;
+    if (file) fclose(file);
+    return count;
+}
+int nvmlDeviceGetMigMode(uintptr_t handle, unsigned *current, unsigned *pending) { *current = *pending = instances_of(handle) > 0; return OK; }
+int nvmlDeviceGetMaxMigDeviceCount(uintptr_t handle, unsigned *count) { *count = 7; return OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(uintptr_t handle, unsigned slot, uintptr_t *out) { *out = 1000 + slot; return slot < instances_of(handle) ? OK : NOT_FOUND; }

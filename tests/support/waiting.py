@@ -1,3 +1,6 @@
+import contextlib
+import http.client
+import socket
 import time
 
 from gpucoord.nodes.payload import procs
@@ -19,3 +22,18 @@ def is_running(pid):
         return not procs.Stat(int(pid)).dead
     except OSError:
         return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def fetch(port, path="/"):
+    """The page at that port of this machine, or None while there is none."""
+    with (
+        contextlib.suppress(OSError, http.client.HTTPException),
+        contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as line,
+    ):
+        line.request("GET", path)
+        return line.getresponse().read().decode()

@@ -244,3 +244,12 @@ def test_a_laptops_own_user_name_is_not_taken_for_the_one_at_the_lab(site):
     assert laptop.join("--ssh", f"{site.bob.name}@n1").stdout.count(f"ready as {site.bob.name}") == 2
     for words in ("init", "node add n3", "node remove n2", "serve -d"):
         assert f"ask {site.ann.name} to do that on n1" in laptop.gpu(*words.split(), code=77).stderr
+
+
+def test_a_teammate_runs_a_sweep_many_nodes_and_a_retry_through_their_own_gates(team):
+    bob, both = team.bob, ("--on", "n1,n2", "--chdir", "/")
+    bob.gpu("run", *both, "--nodes", "2", "--", "sh", "-c", "echo $(whoami) $(hostname) $NODE_RANK")
+    assert bob.gpu("logs", "1").stdout == f"{bob.name} n1 0\n{bob.name} n2 1\n"
+    bob.gpu("run", *both, "--param", "code=0,5", "--", "sh", "-c", "exit $(({code} - ${LESS:-0}))", code=5)
+    assert "only they have its command" in team.ann.gpu("retry", "2", code=77).stderr
+    bob.gpu("wait", bob.gpu("retry", "2", "-e", "LESS=5").stdout.strip())

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucoord.model.lease import State
-from gpucoord.model.orders import Outcome, Report
+from gpucoord.model.lease import Outcome, State
+from gpucoord.model.orders import Report
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import NodeState, Snapshot
 from gpucoord.policy.outlook import Outlook

@@ -8,8 +8,8 @@ import pytest
 from gpucoord.config.read import parse
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.history import History, Span
-from gpucoord.model.lease import State
-from gpucoord.model.orders import Outcome, Report
+from gpucoord.model.lease import Outcome, State
+from gpucoord.model.orders import Report
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Access, NodeState, Snapshot
 from gpucoord.model.team import Boost

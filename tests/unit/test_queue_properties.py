@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 from gpucoord.model.history import History, Span
-from gpucoord.model.lease import Lease, Reclaim, State
-from gpucoord.model.orders import Outcome, Report
+from gpucoord.model.lease import Lease, Outcome, Reclaim, State
+from gpucoord.model.orders import Report
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import Policy, Quota, Quotas
 from gpucoord.model.snapshot import Snapshot

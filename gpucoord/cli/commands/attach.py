@@ -20,6 +20,7 @@ from gpucoord.model.errors import BadRequest
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", nargs="?", type=lease_id, help="default: my only lease")
+    parser.add_argument("--on", metavar="NODE", help="of a lease on several nodes: this one's (default: the first)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,5 +30,16 @@ def run(args: argparse.Namespace) -> int:
         if "TMUX" in os.environ and os.environ.get("GPU_LEASE_ID") == lease.id:
             raise BadRequest(f"this shell is in lease {lease.id} already: name another")
         if isinstance(lease, Tracker):
+            lease.on = args.on
+            _refuse_sweep(lease)
             lease.wait_for_start()
         return session.enter(lease, say)
+
+
+def _refuse_sweep(lease: Tracker) -> None:
+    if lease.is_sweep:
+        members = lease.members()
+        some = members.get("running") or members.get("queued") or next(iter(members.values()))
+        raise BadRequest(
+            f"each member of a sweep has its own session: name one, as in `gpu attach {lease.id}.{some[0]}`"
+        )

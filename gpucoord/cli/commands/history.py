@@ -48,7 +48,12 @@ def run(args: argparse.Namespace) -> None:
                     describe.local_time(lease["ended_at"], "%b %d %H:%M"),
                     (state, describe.STATE_STYLES.get(lease["state"], "")),
                     "-" if held is None else format_duration(held),
-                    clip(describe.place(lease["gpus"]) or "-", 24),
+                    clip(
+                        f"sweep of {lease['sweep']['members']}"
+                        if lease.get("sweep")
+                        else describe.place(lease["gpus"]) or "-",
+                        24,
+                    ),
                     lease["name"] or lease["kind"],
                 ]
             )

@@ -1,11 +1,13 @@
 """Print a lease's output: all of it, while it runs and after it has ended.
 
 A reservation's windows come one after another; -f follows the first. So do a
-preempted job's starts, and -f follows it into the next.
+job's starts, a sweep's members and a lease's nodes. -f follows it into the
+next start or member, on its first node. With --port, -f opens the tunnel too.
 
 Examples:
   gpu logs 12
-  gpu logs 12 -f
+  gpu logs 12.3 -f
+  gpu logs 12 --on node02
 """
 
 import argparse
@@ -15,10 +17,13 @@ from typing import Any
 from gpucoord.cli.choosing import lease_id
 from gpucoord.cli.finding import lease_with_session
 from gpucoord.cli.terminal import say
+from gpucoord.client import describe
 from gpucoord.client.login import NodeLost
 from gpucoord.client.output import copy_output
 from gpucoord.client.tracker import Tracker
 from gpucoord.client.trail import Trail
+from gpucoord.client.tunnel import tunnel_to
+from gpucoord.model.errors import GpuError
 from gpucoord.nodes.payload import wire
 
 
@@ -27,31 +32,87 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "id", metavar="ID", nargs="?", type=lease_id, help="default: the one I am in, my only one, or my last"
     )
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until it ends")
+    parser.add_argument("--on", metavar="NODE", help="of a lease on several nodes: only this one's")
 
 
 def run(args: argparse.Namespace) -> None:
     with lease_with_session(args.id, "logs", "log") as lease:
         if isinstance(lease, Trail):
             _copy(lease, args.follow)
-            return
-        earlier = lease.earlier_starts()
-        for start in earlier:
+        elif lease.is_sweep:
+            _copy_members(lease, args)
+        else:
+            _copy_starts(lease, args)
+
+
+def _copy_members(sweep: Tracker, args: argparse.Namespace) -> None:
+    members = sweep.members()
+    for number in sorted(
+        number for state, some in members.items() for number in some if args.follow or state != "queued"
+    ):
+        with contextlib.closing(sweep.member(number)) as member:
+            _copy_member(member, args)
+    if "queued" in members and not args.follow:
+        say(f"{len(members['queued'])} of its members have yet to start; `gpu logs {sweep.id} -f` waits for them")
+
+
+def _copy_member(member: Tracker, args: argparse.Namespace) -> None:
+    """One without a log must not hide the others'."""
+    member.wait_for(lambda: not args.follow or member.state != "queued")
+    if not member.files["attempt"]:
+        return
+    say(f"lease {member.id}: {describe.ending(member.lease)}")
+    try:
+        _copy_starts(member, args)
+    except GpuError as error:
+        say(str(error))
+
+
+def _copy_starts(lease: Tracker, args: argparse.Namespace) -> None:
+    earlier, cut = lease.earlier_starts(), f"lease {lease.id} {describe.cut_short(lease.lease)} here"
+    for start in earlier:
+        try:
             _copy(start, follow=False)
-            say(f"lease {lease.id} was preempted here")
-        if lease.state == "queued" and not args.follow:
-            say(f"lease {lease.id} has not started{' again' * bool(earlier)}; `gpu logs {lease.id} -f` waits for it")
-            return
-        if earlier and lease.ended and not lease.lease["gpus"]:
-            return
-        lease.wait_for_start()
+        except GpuError as error:  # its node may be what was lost
+            say(f"an earlier start's log cannot be read: {error}")
+        say(cut)
+    if lease.state == "queued" and not args.follow:
+        say(f"lease {lease.id} has not started{' again' * bool(earlier)}; `gpu logs {lease.id} -f` waits for it")
+        return
+    if earlier and lease.ended and not lease.lease["gpus"]:
+        return
+    lease.wait_for(lambda: lease.has_begun)
+    if len(lease.nodes) < 2:
+        lease.check_started()
+    with tunnel_to(lease, say) if args.follow else contextlib.nullcontext():
         while lease.lease["gpus"]:
-            attempt = lease.files["attempt"]
-            if _copy(lease, args.follow).get("outcome") != "preempted" or not args.follow:
+            attempt, record = lease.files["attempt"], _copy_nodes(lease, args)
+            if not (args.follow and lease.starts_again(record, attempt)):
                 return
-            say(f"lease {lease.id} was preempted here")
+            say(cut)
             lease.wait_for_restart(attempt)
             if lease.files["attempt"] == attempt:
                 return
+
+
+def _copy_nodes(lease: Tracker, args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the exit record of the first."""
+    if args.on or len(lease.nodes) == 1:
+        lease.on = args.on
+        return _copy(lease, args.follow)
+    records, problems = [], []
+    for rank, name in enumerate(lease.nodes):
+        say(f"lease {lease.id}, rank {rank}, on {name}:")
+        lease.on = name
+        try:
+            records.append(_copy(lease, args.follow) if name in lease.nodes else {})
+        except GpuError as error:
+            problems.append(error)
+    lease.on = None
+    if problems:
+        lease.check_started()
+        raise problems[0]
+    return records[0]
 
 
 def _copy(lease: Tracker | Trail, follow: bool) -> dict[str, Any]:

@@ -80,6 +80,8 @@ def _at_stake(tracker: Tracker) -> str | None:
         return f"{describe.owner(lease)}'s {lease['name'] or lease['kind']}"
     if tracker.state != "running":
         return None
+    if tracker.is_sweep:
+        return f"the sweep {lease['name']}, with {describe.progress(lease)}"
     if not tracker.is_shell:
         return str(lease["name"]) if lease["kind"] == "job" else None
     if not tracker.node_trouble:

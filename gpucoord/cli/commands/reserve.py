@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             return requesting.report_dry_run(submission, args.json)
         if args.detach or args.at:
             return requesting.submit_and_leave(submission, args.json)
-        tracker = requesting.submit_and_wait(submission)
+        tracker = requesting.wait_for_start(requesting.submit(submission), submission)
         if args.export:
             print("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables_of(tracker).items()))
             if os.isatty(1):

@@ -6,20 +6,27 @@ terminal does not. What it leaves running when it exits is stopped.
 
 Examples:
   gpu run -- python train.py
-  gpu run -g 4 -t 12h -d --note "ablation" -- torchrun train.py
+  gpu run -g 4 --type a100 -t 12h -d --note "ablation" -- python train.py
+  gpu run --nodes 2 -g 8 -- torchrun train.py
+  gpu run -d --snapshot --param lr=1e-3,1e-4 -- python train.py --lr {lr}
+  gpu run --share 10G --port 8888 -- jupyter lab --no-browser --port 8888
   gpu run -d --preemptible -- python train.py --resume
   gpu run --on node02 --gpu-ids 0,1 -e SEED=3 -- ./evaluate.sh
 """
 
 import argparse
+import contextlib
+from dataclasses import replace
 
 from gpucoord.cli import flags, requesting
 from gpucoord.cli.foreground import stay_with
 from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.keyboard import Keyboard
+from gpucoord.cli.sweeping import stay_with_sweep
 from gpucoord.client.job import Job
 from gpucoord.client.submission import Submission
+from gpucoord.client.sweep import read_sweep
 from gpucoord.model.errors import BadRequest
 from gpucoord.model.request import Kind
 
@@ -28,7 +35,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "gpu run [OPTIONS] -- COMMAND [ARGUMENT ...]"
     parser.add_argument("-d", "--detach", action="store_true", help="print the lease's id and return")
     flags.add_request_flags(parser)
-    parser.add_argument(
+    group = parser.add_argument_group("how it runs")
+    group.add_argument("--array", metavar="0-99%8", help="once for each $GPU_ARRAY_INDEX; after %%, how many at once")
+    group.add_argument(
+        "--param",
+        metavar="K=A,B",
+        action="append",
+        default=[],
+        help="once for each value, put in place of {K}; several make a grid",
+    )
+    flags.add_after_flag(group)
+    group.add_argument("--snapshot", action="store_true", help="from a copy of the git working tree as it is now")
+    group.add_argument("--restart", action="store_true", help="again after a crash, a lost node or a failed GPU")
+    group.add_argument(
         "--preemptible",
         action="store_true",
         help="run on spare GPUs; be stopped, and started again, when others need them",
@@ -43,20 +62,43 @@ def run(args: argparse.Namespace) -> int:
         raise BadRequest("there is no command to run: write it after --, as in `gpu run -- python train.py`")
     if args.json and not (args.detach or args.dry_run):
         raise BadRequest("--json goes with -d or --dry-run: in the foreground, the output is the job's")
-    keyboard = Keyboard()
+    sweep, command = read_sweep(args.array, args.param, command)
+    keyboard = None if args.detach or sweep else Keyboard()
     job = Job(
         command,
         args.chdir,
         flags.read_environment(args),
-        None if args.detach else keyboard.describe(),
-        args.preemptible,
+        keyboard.describe() if keyboard else None,
+        sweep.for_nodes if sweep else None,
     )
-    request = flags.read_request(args, Kind.JOB, name=job.label, attended=not args.detach, preemptible=args.preemptible)
+    request = flags.read_request(
+        args,
+        Kind.JOB,
+        name=job.label,
+        attended=keyboard is not None,
+        preemptible=args.preemptible,
+        restart=args.restart,
+        after=flags.read_after(args),
+        members=sweep and sweep.members,
+        at_once=sweep and sweep.at_once,
+    )
     raise_on_interrupt()
     with connect_and_tell(only_on_terminal=args.json or not args.detach) as connection:
-        submission = Submission(connection, request, job, args.dry_run)
-        if args.dry_run:
-            return requesting.report_dry_run(submission, args.json)
-        if args.detach:
-            return requesting.submit_and_leave(submission, args.json)
-        return stay_with(requesting.submit_and_wait(submission), keyboard)
+        with contextlib.ExitStack() as until_submitted:
+            if args.snapshot:
+                from gpucoord.client.freezing import Tree  # loads pathlib and tempfile
+
+                tree = Tree(job)
+                copy, job = (tree.root, job) if args.dry_run else until_submitted.enter_context(tree.frozen())
+                request = replace(request, snapshot=str(copy))
+            submission = Submission(connection, request, job, args.dry_run)
+            if args.dry_run:
+                return requesting.report_dry_run(submission, args.json)
+            if args.detach:
+                return requesting.submit_and_leave(submission, args.json)
+            tracker = requesting.submit(submission)
+        return (
+            stay_with(requesting.wait_for_start(tracker, submission), keyboard)
+            if keyboard
+            else stay_with_sweep(tracker)
+        )

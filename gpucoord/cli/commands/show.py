@@ -6,6 +6,7 @@ Examples:
 """
 
 import argparse
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +16,11 @@ from gpucoord.cli.terminal import paint, print_json, say, wrap
 from gpucoord.client import describe
 from gpucoord.client.prospects import alternatives, expected_start
 from gpucoord.client.tracker import Tracker
-from gpucoord.model.text import commas
-from gpucoord.model.units import format_duration
+from gpucoord.client.tunnel import ssh_line
+from gpucoord.model.errors import GpuError
+from gpucoord.model.members import FAILURES, spell
+from gpucoord.model.text import commas, excerpt
+from gpucoord.model.units import format_duration, format_size
 
 LABEL = 11
 MOST_EVENTS = 5
@@ -42,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
     with connect_and_tell(only_on_terminal=args.json) as connection:
         tracker = Tracker.find(connection, args.id or lease_to_look_at(connection, "gpu show {}"), say)
         advice = tracker.advice()
+        if tracker.is_sweep:
+            advice["members"] = connection.call("members", lease=tracker.id)
     if args.json:
         print_json(tracker.lease | advice)
         return
@@ -52,10 +58,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _facts(tracker: Tracker, advice: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
     lease = tracker.lease
-    yield (
-        "Lease",
-        f"{lease['id']} ({'preemptible ' * lease.get('preemptible', False)}{lease['kind']}), {describe.owner(lease)}'s",
-    )
+    kind = "preemptible " * lease.get("preemptible", False) + ("sweep" if tracker.is_sweep else lease["kind"])
+    yield "Lease", f"{lease['id']} ({kind}), {describe.owner(lease)}'s"
     yield "Name", lease["name"]
     yield "Note", lease["note"]
     if tracker.state == "queued":
@@ -63,7 +67,9 @@ def _facts(tracker: Tracker, advice: dict[str, Any]) -> Iterator[tuple[str, str 
     else:
         yield "State", describe.ending(lease) + ", in overtime" * lease["overtime"]
     yield "Node", tracker.node_trouble
-    yield "GPUs", describe.place(lease["gpus"]) or f"{lease['gpu_count']} wanted"
+    share = f"{format_size(lease['share_mib'])} of " if lease.get("share_mib") else ""
+    yield "GPUs", share + describe.place(lease["gpus"]) if lease["gpus"] else f"wanted: {describe.wants(lease)}"
+    yield from _of_workload(tracker, advice)
     yield "Asked for", lease["time_s"] and format_duration(lease["time_s"]) + ", strict" * lease["strict"]
     yield "Max time", describe.max_time(lease)
     yield "Submitted", describe.local_time(lease["submitted_at"])
@@ -72,7 +78,7 @@ def _facts(tracker: Tracker, advice: dict[str, Any]) -> Iterator[tuple[str, str 
         yield "Ended", describe.local_time(lease["ended_at"])
     elif lease["expires_at"]:
         yield "Ends", f"{describe.local_time(lease['expires_at'])} ({describe.time_left(lease)})"
-    yield "Held", lease["started_at"] and format_duration(describe.held_s(lease) or 0)
+    yield "Took" if tracker.is_sweep else "Held", lease["started_at"] and format_duration(describe.held_s(lease) or 0)
     current = [each["detail"] for each in lease.get("incidents", ())]
     yield "Warning", describe.warning(lease)
     yield from (("Warning", detail) for detail in current)
@@ -80,10 +86,31 @@ def _facts(tracker: Tracker, advice: dict[str, Any]) -> Iterator[tuple[str, str 
         yield "Earlier", f"{describe.local_time(event['at'])}: {event['detail']}"
 
 
+def _of_workload(tracker: Tracker, advice: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    lease = tracker.lease
+    if tracker.is_sweep:
+        limit = lease["sweep"]["at_once"]
+        yield "Progress", describe.progress(lease) + f"; at most {limit} at a time" * bool(limit)
+        for state in ("running", *FAILURES):
+            yield state.capitalize(), excerpt(spell(advice["members"].get(state, ())), 400)
+        yield "Waits for", lease["reason"] if lease["state"] == "running" and lease["position"] else None
+    yield "After", commas(lease.get("after", ()))
+    yield "Restarts", f"{lease['restarts']} in a row" if lease.get("restart") else None
+    yield "Snapshot", lease.get("snapshot")
+    changed = lease.get("code_changed")
+    yield "Code", changed and f"changed between submission and start: {changed}. --snapshot would have frozen it"
+    if lease.get("port") and lease["state"] == "running" and tracker.is_mine:
+        with contextlib.suppress(GpuError):
+            yield "Tunnel", ssh_line(tracker.node(), lease["port"])
+
+
 def _prospects(lease: dict[str, Any], advice: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
     if lease.get("booked_at") and not lease["position"]:
         yield "State", lease["reason"]
         yield "Begins", describe.local_time(lease["booked_at"], "%a %b %d %H:%M %Z")
+        return
+    if not lease["position"] and lease["reason"]:
+        yield "State", f"queued: {lease['reason']}"
         return
     position, why = lease["position"] or 1, TIERS.get(lease.get("tier") or "")
     yield "State", f"queued, number {position} in line" + (f" ({why})" if why else "")

@@ -13,7 +13,7 @@ import subprocess
 import threading
 from typing import Any
 
-from . import files, host, procs, wire
+from . import files, grid, host, preflight, procs, recipes, wire
 from .files import MAIN, Run
 from .joblog import LogReader
 
@@ -25,6 +25,7 @@ OF_THE_MACHINE = (
     *("XDG_RUNTIME_DIR", "XDG_STATE_HOME", "XDG_SESSION_ID", "DBUS_SESSION_BUS_ADDRESS", "GPUCOORD_CLUSTER"),
     *("SSH_AUTH_SOCK", "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION", "GPUCOORD_NOTICES"),
 )
+KEPT = ("command", "umask", "foreground", "starts", "restart", "sweep", "nodes", "peers", "port", "frozen")
 
 
 def stage(token: str, node: str, job: dict[str, Any], proof: Any, otherwise: str, dry_run: bool) -> dict[str, Any]:
@@ -34,6 +35,8 @@ def stage(token: str, node: str, job: dict[str, Any], proof: Any, otherwise: str
     `otherwise` says what to do: "refuse", take the "path" as it is, or use the "login" environment in
     `job["chdir"]` or the home.
     """
+    if "again" in job:
+        return _stage_again(token, node, job, dry_run)
     directory, env = job["directory"], job["env"]
     shared = bool(directory) and _is_same_directory(directory, proof)
     if not shared and otherwise == "refuse":
@@ -49,17 +52,43 @@ def stage(token: str, node: str, job: dict[str, Any], proof: Any, otherwise: str
     if job["account"] not in (None, host.user_name(os.getuid())):  # others may share this login
         env["GPU_USER"] = env.get("GPU_USER") or job["account"]
 
+    kept = {key: job[key] for key in KEPT if key in job}
+    kept.update(directory=directory, env=env, user=job["env"].get("GPU_USER"))
+    return _leave(token, node, kept, job.get("awaits", False), dry_run) or {"directory": directory, "shared": shared}
+
+
+def _stage_again(token: str, node: str, job: dict[str, Any], dry_run: bool) -> dict[str, Any]:
+    """As it was left here for an earlier lease, whatever the client's own directory and environment are now."""
+    again = job["again"]
+    kept, missing = recipes.revive(files.job_path(again["token"], node), dict(os.environ, **job["env"]))
+    if kept is None:
+        return {"problem": "its command is no longer kept: submit it afresh with `gpu run`"}
+    kept.update((key, job[key]) for key in ("foreground", "peers") if key in job)
+    kept["env"].update(job["extra_env"])
+    if "sweep" in kept:
+        kept["sweep"]["members"] = again["members"]
+    missing = [name for name in missing if name not in job["extra_env"] and name not in OF_THE_MACHINE]
+    return _leave(token, node, kept, job["awaits"], dry_run) or {
+        "directory": kept["directory"],
+        "shared": True,
+        "missing": missing,
+    }
+
+
+def _leave(token: str, node: str, job: dict[str, Any], awaits: bool, dry_run: bool) -> dict[str, Any] | None:
+    """Returns a problem, if there is one. A job that `awaits` another may get its program from that."""
+    directory, program = job["directory"], job["command"] and job["command"][0]
     if not os.path.isdir(directory) or not os.access(directory, os.X_OK):
         return {"problem": f"there is no directory {directory} to enter"}
-    problem = job["command"] and _check_command(job["command"][0], directory, env)
+    is_to_come = program and ((awaits and "/" in program) or ("sweep" in job and grid.PLACEHOLDER.search(program)))
+    problem = program and not is_to_come and preflight.command_problem(program, directory, job["env"])
     if problem:
         return {"problem": problem}
     if not dry_run:
         path = files.job_path(token, node)
         files.make_private_dir(os.path.dirname(path))
-        kept: dict[str, Any] = {key: job[key] for key in ("command", "umask", "foreground", "starts") if key in job}
-        files.write(path, json.dumps(dict(kept, directory=directory, env=env, user=job["env"].get("GPU_USER"))))
-    return {"directory": directory, "shared": shared}
+        files.write(path, json.dumps(job))
+    return None
 
 
 def _is_same_directory(directory: str, proof: Any) -> bool:
@@ -94,22 +123,6 @@ def _login_environment() -> dict[str, str]:
     return dict(os.environ)
 
 
-def _check_command(program: str, directory: str, env: dict[str, str]) -> str | None:
-    search = os.pathsep.join(os.path.join(directory, entry) for entry in os.get_exec_path(env))
-    beside = os.path.join(directory, program)
-    if shutil.which(beside if "/" in program else program, path=search):
-        return None
-    if os.path.isfile(beside):
-        if os.access(beside, os.X_OK):
-            return f"{program} is not on the PATH: write ./{program}"
-        return f"{program} is not executable: put its interpreter before it, or `chmod +x` it"
-    if "=" in program.partition(" ")[0]:
-        return "the command starts with a variable: set that with --env NAME=VALUE"
-    if " " in program:
-        return f"there is no command {program!r}: give its words separately, or use `bash -c '...'`"
-    return f"there is no command {program!r}: check its spelling and your PATH"
-
-
 def discard(token: str, node: str) -> dict[str, Any]:
     files.remove(files.job_path(token, node))
     return {}
@@ -120,17 +133,18 @@ def interrupt(token: str, node: str, attempt: int, signal: int) -> dict[str, Any
     return {}
 
 
-def find(node: str, lease: int | None) -> dict[str, Any]:
+def find(node: str, lease: str | None) -> dict[str, Any]:
     """With no coordinator to ask: the runs of this lease, or with None of any, that have left a log."""
     runs = []
     for path in glob.glob(os.path.join(glob.escape(host.state_dir()), "runs", "*", f"{MAIN}.log")):
         run = Run(os.path.dirname(path))
         record = run.read("lease.json")
-        if record and lease in (None, record["id"]):
+        if record and lease in (None, str(record["id"])):
             token, _, rest = os.path.basename(run.directory).partition(".")
             its_node, _, attempt = rest.rpartition(".")
             is_here = record.get("host") in (None, socket.gethostname())
             found = {"id": record["id"], "shell": record["shell"], "user": record.get("user"), "is_here": is_here}
+            found["rank"] = record.get("rank", 0)
             found.update(token=token, node=its_node, attempt=int(attempt), at=os.path.getmtime(run.path("lease.json")))
             runs.append(dict(found, is_live=is_here and not run.is_over and bool(run.live_windows())))
     return {"runs": runs}
@@ -175,7 +189,7 @@ def output(
     if line:
         with contextlib.suppress(OSError):
             line.sendall(wire.frame(wire.FOLLOW, b"drive" if drive else b""))
-    wire.send()
+    wire.send(params=run.read("params.json"))
     threading.Thread(target=_forward_input, args=(line,), daemon=True).start()
     while True:
         goes_on = follow and run.is_live(window)

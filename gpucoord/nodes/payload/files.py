@@ -1,11 +1,12 @@
 """A lease's files on a node. The gate, the supervisors and the client share nothing else.
 
 jobs/TOKEN.NODE.json          the command, directory and environment; from the client; goes with the lease
-runs/TOKEN.started            from the first supervisor: a job file is good for one start. One that has
-                          `starts` may have that many attempts, and a preempted supervisor removes this link
+recipes/TOKEN.NODE.json       what stays of that when the job has failed
+runs/TOKEN.started[.RANK]     from the first supervisor: a job file is good for one start. One that has
+                          `starts` may have that many attempts, and this link is removed when one is cut short
 runs/TOKEN.NODE.ATTEMPT/
     lease.json                from the gate: what was granted
-    orders.json               from the gate: the strict limit, kill_after, the latest notice
+    orders.json               from the gate: the strict limit, kill_after, the latest notice, and `go` for ranks
     stop                      a link whose target is "CAUSE SIGNAL"
     over                      the lease has ended; shells that are still open see no GPU
     WINDOW.window             from each window's supervisor: who and where it is. The first window is `main`
@@ -32,9 +33,9 @@ def job_path(token: str, node: str) -> str:
     return os.path.join(host.state_dir(), "jobs", f"{_key(token, node)}.json")
 
 
-def started_path(token: str) -> str:
-    """One for all nodes, so that where homes are shared a job starts on only one of them."""
-    return os.path.join(host.state_dir(), "runs", _key(token, "started"))
+def started_path(token: str, rank: int = 0) -> str:
+    """One for all nodes, so that where homes are shared a job starts on only one of them, or once a rank."""
+    return os.path.join(host.state_dir(), "runs", _key(token, f"started.{rank:d}" if rank else "started"))
 
 
 def _key(token: str, node: str) -> str:
@@ -126,6 +127,24 @@ class Run:
         except FileNotFoundError:
             return None
         return cause, int(signal)
+
+    def claim_start(self) -> bool:
+        try:
+            os.symlink(self._claim, self.read("lease.json")["started"])  # atomic on NFS too
+        except FileExistsError:
+            return False
+        return True
+
+    def give_up_claim(self) -> None:
+        """So that it may be started again. A later attempt's claim stays."""
+        with contextlib.suppress(OSError, KeyError):
+            path = (self.read("lease.json") or {})["started"]
+            if os.readlink(path) == self._claim:
+                os.unlink(path)
+
+    @property
+    def _claim(self) -> str:
+        return f"by {os.path.basename(self.directory)}"
 
     def is_live(self, window: str) -> bool:
         identity = (self.read(f"{window}.window") or {}).get("process")

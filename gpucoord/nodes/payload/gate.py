@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import select
 import shutil
 import signal
@@ -16,7 +15,7 @@ import sys
 import time
 from typing import Any
 
-from . import files, host, notice, tmux, wire
+from . import files, grid, host, notice, preflight, recipes, tmux, variables, wire
 from .files import Run
 from .watch import HolderWatch, SessionWatch, Watch
 
@@ -43,9 +42,9 @@ class Gate:
                 (token, attempt), HolderWatch(args["holder"]) if args["holder"] else SessionWatch(run)
             )
         elif verb == "forget":
-            files.remove(files.job_path(token, self.node))
+            recipes.retire(files.job_path(token, self.node), args.get("keep_recipe") is True)
             self.watches = {key: watch for key, watch in self.watches.items() if key[0] != token or watch.lingers}
-        elif verb not in ("stop", "preempt", "lapse", "limit", "warn"):
+        elif verb not in ("stop", "preempt", "lapse", "limit", "go", "warn"):
             raise ValueError(f"unknown verb {verb!r}")
         elif not os.path.isdir(run.directory) or run.is_over:
             pass
@@ -53,6 +52,8 @@ class Gate:
             run.ask_to_stop("stopped" if verb == "stop" else "preempted", signal.SIGTERM)
         elif verb == "lapse":
             run.mark_over()
+        elif verb == "go":
+            _amend_orders(run, go=True)
         elif verb == "limit":
             _amend_orders(run, **_limits(**args))
         else:
@@ -60,24 +61,50 @@ class Gate:
         return None
 
     def _start(
-        self, run: Run, token: str, attempt: int, lease: int, shell: bool, indexes: Any, uuids: Any, **limits: Any
+        self,
+        run: Run,
+        token: str,
+        attempt: int,
+        lease: int,
+        shell: bool,
+        indexes: Any,
+        uuids: Any,
+        share: Any = None,
+        ranks: Any = None,
+        member: Any = None,
+        **limits: Any,
     ) -> SessionWatch:
-        variables, orders = lease_variables(lease, indexes, uuids), _limits(**limits)
+        label, orders = f"{lease:d}" + (f".{member[1]:d}" if member else ""), _limits(**limits)
+        usual, added = variables.of_lease(label, indexes, uuids), variables.of_share(*share) if share else {}
         if os.path.exists(run.directory):
             return SessionWatch(run)  # a repeated order, or one that came too late
-        path, started = files.job_path(token, self.node), files.started_path(token)
+        path, rank = files.job_path(member[0] if member else token, self.node), 0
         job = files.read_json(path)
-        if os.path.lexists(started):
-            raise ValueError("it has been started before")
         if job is None and not (shell and self._is_own):
             raise ValueError(f"its job file is not on {self.node}")
-        if job and "starts" in job and not 1 <= attempt <= job["starts"]:
+        job = job or {}
+        if ("sweep" in job, "peers" in job) != (bool(member), bool(ranks)):
+            raise ValueError("its job file is for another kind of lease")
+        if member:
+            _check_member(job, token, *member)
+        if ranks:
+            rank = _rank_of(self.node, job, ranks["nodes"])
+            added.update(
+                variables.of_rank(rank, job["nodes"], len(uuids), job["peers"][ranks["nodes"][0]], ranks["port"])
+            )
+            if rank == 0 and preflight.is_listening(ranks["port"]):
+                return SessionWatch(run)  # back to the queue, for another port
+        started = files.started_path(token, rank)
+        if os.path.lexists(started):
+            raise ValueError("it has been started before")
+        if "starts" in job and not 1 <= attempt <= job["starts"]:
             raise ValueError("it has been started as often as its job file allows")
-        record = {"id": lease, "shell": not (job and job["command"]), "job": path, "started": started}
-        record.update(variables=variables, host=socket.gethostname(), user=job and job.get("user"))
+        record: dict[str, Any] = {"id": label if member else lease, "job": path, "started": started}
+        record.update(variables=usual, added=added, rank=rank, member=member and member[1])
+        record.update(shell=not job.get("command"), host=socket.gethostname(), user=job.get("user"))
         try:
             files.make_private_dir(run.directory)
-            session = tmux.unused_session_name(f"gpu-{lease:d}", token[:6])
+            session = tmux.unused_session_name(f"gpu-{label.replace('.', '_')}", token[:6])
             run.write("lease.json", record)
             run.write("orders.json", orders)
             command = [sys.executable, "-I", "-S", "-X", "utf8", self._install_supervisor(), run.directory]
@@ -96,16 +123,17 @@ class Gate:
         return path
 
 
-def lease_variables(lease: int, indexes: list[int] | None, uuids: list[str]) -> dict[str, str]:
-    """With no indexes, CUDA is given UUIDs, which some frameworks cannot read."""
-    if not uuids or not all(re.fullmatch(r"GPU-[\w-]+", uuid, re.ASCII) for uuid in uuids):
-        raise ValueError("malformed GPU UUID")
-    return {
-        "CUDA_VISIBLE_DEVICES": ",".join(uuids if indexes is None else (f"{index:d}" for index in indexes)),
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "NVIDIA_VISIBLE_DEVICES": ",".join(uuids),
-        "GPU_LEASE_ID": f"{lease:d}",
-    }
+def _check_member(job: dict[str, Any], token: str, sweep_token: str, number: int) -> None:
+    """A member's token follows from its number, so that none can be started twice under two."""
+    grid.point(job["sweep"], number)
+    if token != hashlib.sha256(f"{sweep_token}.{number}".encode()).hexdigest()[:32]:
+        raise ValueError("malformed member")
+
+
+def _rank_of(node: str, job: dict[str, Any], nodes: list[str]) -> int:
+    if len(nodes) != job["nodes"] or len(set(nodes) & set(job["peers"])) != len(nodes):
+        raise ValueError("its job file does not allow those peers")
+    return nodes.index(node)
 
 
 def _limits(seconds_left: float | None, kill_after: float) -> dict[str, float | None]:

@@ -26,10 +26,13 @@ class Reader:
         self._nvml = Nvml()
         self.smi = Smi(timeout)
         self._source: Nvml | Smi | None = self._nvml if method == "nvml" else self.smi if method == "smi" else None
+        self._links: dict[tuple[str, ...], list[list[str]]] = {}  # by the GPUs that they are between
 
     def read(self, let_go: bool) -> dict[str, Any]:
         try:
             reading = self._source.read() if self._source else self._choose()
+            if self._source is self._nvml and any(gpu.get("mig_instances") for gpu in reading["gpus"]):
+                reading = self.smi.read()  # which alone is asked about MIG instances
         except DriverError:
             if self._method == "auto":
                 self._source = None  # the driver may be being replaced
@@ -41,7 +44,18 @@ class Reader:
             for process in gpu.get("processes", ()):
                 process["user"] = procs.owner(process["pid"]) if process["pid"] else None
                 process.update(procs.origins(process["pid"]) if process["pid"] else {})
+        self._add_links([gpu for gpu in reading["gpus"] if "parent" not in gpu])
         return reading
+
+    def _add_links(self, gpus: list[dict[str, Any]]) -> None:
+        """Asked for once: cables do not move, and it can be slow."""
+        uuids = tuple(gpu.get("uuid") or "" for gpu in gpus)
+        if len(gpus) > 1 and all(uuids) and uuids not in self._links:
+            self._links = {uuids: self.smi.links()}
+        for known, table in self._links.items():
+            if len(table) == len(known) == len(uuids) and all(now in ("", was) for now, was in zip(uuids, known)):
+                for gpu, row in zip(gpus, table):
+                    gpu["links"] = row
 
     def _choose(self) -> dict[str, Any]:
         for _ in range(2):  # a process may come or go between the two readings

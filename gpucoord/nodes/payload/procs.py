@@ -14,6 +14,7 @@ from .host import boot_id, user_name
 
 SUPERVISOR, COORDINATOR = "gpu-supervisor", "gpu-coordinator"
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
+MARKER = "GPU_LEASE_RUN"  # in the environment of a job that may be restarted
 DEEPEST = 64
 SHELLS = ("bash", "zsh", "fish", "sh", "dash", "ksh", "tcsh", "csh")
 
@@ -56,12 +57,11 @@ def is_alive(identity: str) -> bool:
     try:
         stat = Stat(int(pid))
     except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return boot == boot_id() and _is_hidden(int(pid))
+        return boot == boot_id() and is_anothers(int(pid))  # `hidepid` keeps those out of /proc
     return boot == boot_id() and stat.started == int(started) and not stat.dead
 
 
-def _is_hidden(pid: int) -> bool:
-    """Whether it is another account's, which `hidepid` keeps out of /proc."""
+def is_anothers(pid: int) -> bool:
     try:
         os.kill(pid, 0)
     except OSError as error:
@@ -112,6 +112,15 @@ def descendants(root: int | None = None, spare: Callable[[Stat], bool] = lambda 
     for stat in found:  # grows as it goes
         found.extend(children.pop(stat.pid, []))
     return [stat for stat in found if not stat.dead]
+
+
+def any_marked(value: str) -> bool:
+    """For when a supervisor has died, and with it the knowledge of what descends from it."""
+    for entry in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{entry}/environ", "rb") as file:
+            if f"{MARKER}={value}".encode() in file.read().split(b"\0"):
+                return True
+    return False
 
 
 def open_file(pid: int, fd: int | str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from . import health
+from . import health, layout
 from .health import DriverError
 from .procs import program_name
 
@@ -29,12 +29,18 @@ class Smi:
         self.inherit: tuple[int, ...] = ()
 
     def read(self) -> dict[str, Any]:
-        code, output = self._run()
+        code, output = self._run("-q", "-x")
         if "<nvidia_smi_log>" in output and code in (0, CORRUPT_INFOROM, GPU_LOST):
-            return parse(output)
+            return parse(output, self._run("-L")[1] if "<mig_device>" in output else "")
         if LOST_LINE.search(output):
             return parse(output) if "</gpu>" in output else self._read_one_by_one()
         raise DriverError(f"nvidia-smi exited with {code}: {_first_line(output)}")
+
+    def links(self) -> list[list[str]]:
+        try:
+            return layout.parse_links(self._run("topo", "-m")[1])
+        except DriverError:
+            return []
 
     def abandon(self) -> None:
         if self._running:
@@ -45,7 +51,7 @@ class Smi:
         """With a GPU lost, drivers before 580 answer only questions about a single other one."""
         gpus, driver = [], None
         for index in range(MOST_GPUS):
-            _, output = self._run("-i", str(index))
+            _, output = self._run("-q", "-x", "-i", str(index))
             if "</gpu>" in output:
                 reading = parse(output)
                 driver = reading["driver"]
@@ -61,7 +67,7 @@ class Smi:
     def _run(self, *arguments: str) -> tuple[int, str]:
         try:
             process = self._running = subprocess.Popen(
-                ["nvidia-smi", "-q", "-x", *arguments],
+                ["nvidia-smi", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -81,8 +87,8 @@ class Smi:
         return process.returncode, output.decode(errors="replace")
 
 
-def parse(output: str) -> dict[str, Any]:
-    """The reading in the output of `nvidia-smi -q -x`."""
+def parse(output: str, listing: str = "") -> dict[str, Any]:
+    """The reading in the output of `nvidia-smi -q -x`. MIG instances need that of `-L` too, and come last."""
     start, end = output.find("<nvidia_smi_log>"), output.rfind("</nvidia_smi_log>")
     if not 0 <= start < end:
         raise DriverError(f"nvidia-smi's output is incomplete: {_first_line(output)}")
@@ -97,7 +103,13 @@ def parse(output: str) -> dict[str, Any]:
     _insert_lost(gpus, output[:start] + document + output[end:])
     if not gpus:
         raise DriverError("nvidia-smi lists no GPU")
-    numbered = [dict(gpu, index=index) for index, gpu in enumerate(gpus)]
+    numbered: list[dict[str, Any]] = [dict(gpu, index=index) for index, gpu in enumerate(gpus)]
+    instances = layout.parse_instances(listing)
+    for gpu in [gpu for gpu in numbered if "mig_devices" in gpu]:
+        for instance in layout.instances_of(gpu, gpu.pop("mig_devices"), instances.get(gpu["uuid"], {})):
+            numbered.append(dict(instance, index=len(numbered)))
+    for process in (process for gpu in numbered for process in gpu.get("processes", ())):
+        process.pop("place", None)
     return {"source": "smi", "driver": _text(root, "driver_version") or None, "gpus": numbered}
 
 
@@ -139,6 +151,15 @@ def _gpu(gpu: Element) -> dict[str, Any]:
             processes=None if listing in ("", "None") else health.UNSUPPORTED if listing in UNSUPPORTED else listing,
         ),
         "mig_instances": len(gpu.findall("*/mig_device")) if _text(gpu, "mig_mode/current_mig") == "Enabled" else None,
+        "mig_devices": [
+            {
+                "number": _integer(device, "index"),
+                "place": _place(device),
+                "total": _integer(device, "fb_memory_usage/total"),
+                "used": _integer(device, "fb_memory_usage/used"),
+            }
+            for device in gpu.findall("*/mig_device")
+        ],
         "drives_display": _text(gpu, "display_active") == "Enabled",
         "reserve_counts_as_used": _text(gpu, "gpu_virtualization_mode/virtualization_mode") == "VGPU"
         and _integer(gpu, "fb_memory_usage/reserved") is None,
@@ -148,10 +169,15 @@ def _gpu(gpu: Element) -> dict[str, Any]:
                 "type": _text(process, "type"),
                 "name": _text(process, "process_name") or "?",
                 "memory_mib": _integer(process, "used_memory"),
+                "place": _place(process),
             }
             for process in gpu.findall("processes/process_info")
         ],
     }
+
+
+def _place(element: Element) -> tuple[int | None, int | None]:
+    return _integer(element, "gpu_instance_id"), _integer(element, "compute_instance_id")
 
 
 def _fault(gpu: Element) -> str | None:

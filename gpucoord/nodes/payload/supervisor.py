@@ -14,13 +14,13 @@ import sys
 import time
 from typing import Any
 
-from . import files, host, procs, shellrc, sweep
-from .child import Child
+from . import files, launch, procs, recipes, sweep
 from .console import Console
 from .files import MAIN, Run
 from .joblog import LogWriter
 
 LEFTOVER_GRACE_S = 2  # for a `tee` or an upload to finish after the command has
+GO_POLL_S = 0.02
 EXIT_RECORD_SIZE = 1024
 
 
@@ -40,35 +40,11 @@ class Supervisor:
         job = files.read_json(self._lease["job"])
         if job is None and self._is_job:
             raise OSError(f"its job file {self._lease['job']} is gone")
-        self._may_restart = bool(job and "starts" in job)
-        self._child = self._prepare_child(job or {})
-        self._console = Console(self._child, self._log, listener, self._catch_signals(), bool(self._foreground))
+        self._job = job or {}
+        self._child, is_foreground = launch.prepare(run, window, self._lease, self._job)
+        self.code_changed = launch.changed_code(self._lease, self._job) if self._is_job else None
+        self._console = Console(self._child, self._log, listener, self._catch_signals(), is_foreground)
         self._console.follow_pane_size()
-
-    def _prepare_child(self, job: dict[str, Any]) -> Child:
-        self._foreground = job.get("foreground") if self._is_job else None
-        env = dict(job.get("env", os.environ), **self._lease["variables"])
-        if self._run.is_over:
-            env.update(shellrc.WITHOUT_GPUS)
-        if not self._foreground:
-            env["TERM"] = os.environ.get("TERM", "screen")
-        directory = env["PWD"] = job.get("directory") or os.path.expanduser("~")
-        if self._is_job:
-            command = job["command"]
-        else:
-            env.update((name, os.environ[name]) for name in ("TMUX", "TMUX_PANE") if name in os.environ)
-            shell = env["SHELL"] if os.access(env.get("SHELL", ""), os.X_OK) else host.login_shell()
-            command = shellrc.shell_command(self._run, shell, env, self._lease["variables"], login="env" not in job)
-        if "umask" in job:
-            os.umask(job["umask"])
-        with contextlib.suppress(OSError):
-            os.chdir(directory)  # where tmux thinks the pane is
-        child = Child(command, directory, env, self._foreground["streams"] if self._foreground else ["terminal"] * 3)
-        if self._is_job:
-            child.adjust_for_job(echo=not self._foreground or self._foreground["raw"])
-        if self._foreground:
-            child.resize(*self._foreground["size"])
-        return child
 
     def _catch_signals(self) -> int:
         wakeup, write_end = os.pipe()
@@ -80,10 +56,12 @@ class Supervisor:
 
     def see_through(self) -> dict[str, Any]:
         """Run the command to its end, and say how that was."""
+        if self._window == MAIN and self._job.get("nodes", 1) > 1:
+            self._await_other_nodes()
         stop = self._run.stop_request()
         if stop and not self._run.is_over:
-            return {"outcome": "preempted" if stop[0] == "preempted" else "stopped"}
-        if self._window == MAIN and not self._claim_start():
+            return {"outcome": "preempted" if stop[0] == "preempted" else "stopped", "is_gone": True}
+        if self._window == MAIN and not self._run.claim_start():
             return {"outcome": "broken", "detail": "it has been started before"}
         self._child.start()
         self._reread_orders()
@@ -92,11 +70,9 @@ class Supervisor:
                 self._reread_orders()
             self._react()
         self._console.drain()
+        is_gone = not (self._sweep and self._sweep.has_survivors)
         if self._is_job:
-            # One that may come back gives up its claim. Any other's secrets need not wait for the coordinator.
-            comes_back = self._may_restart and self._outcome == "preempted"
-            with contextlib.suppress(OSError):
-                files.remove(self._lease["started" if comes_back else "job"])
+            self._hand_back(is_gone)
         status = self._child.status
         killer = os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None
         remarks = []
@@ -109,16 +85,26 @@ class Supervisor:
             "exit_code": None if status is None else 128 + killer if killer else os.WEXITSTATUS(status),
             "signal": killer,
             "detail": "; ".join(remarks) or None,
+            "is_gone": is_gone,
             "lost_bytes": self._log.lost_bytes,
             "input_read": self._console.input_given - self._child.unread_input(),
         }
 
-    def _claim_start(self) -> bool:
-        try:
-            os.symlink(f"by {os.path.basename(self._run.directory)}", self._lease["started"])  # atomic on NFS too
-        except FileExistsError:
-            return False
-        return True
+    def _await_other_nodes(self) -> None:
+        while not (self._orders.get("go") or self._run.stop_request()):
+            time.sleep(GO_POLL_S)
+            self._orders = self._run.read("orders.json") or self._orders
+
+    def _hand_back(self, is_gone: bool) -> None:
+        """One that may come back gives up its claim. Any other's secrets need not wait for the coordinator."""
+        job, has_failed = self._job, self._outcome != "exited" or self._child.status != 0
+        has_crashed = self._outcome == "exited" and has_failed
+        if "starts" in job and (self._outcome == "preempted" or "peers" in job or (job.get("restart") and has_crashed)):
+            if is_gone or not job.get("restart"):
+                self._run.give_up_claim()
+        elif "sweep" not in job and not ("peers" in job and not has_failed):
+            with contextlib.suppress(OSError):
+                recipes.retire(self._lease["job"], keep_recipe=has_failed)
 
     def _is_finished(self) -> bool:
         if self._child.all_gone:
@@ -216,6 +202,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         record = {"outcome": "broken", "detail": f"could not start: {error}"[:150]}
     whereabouts = {"process": procs.identify(os.getpid()), "socket": name, "tmux": os.environ.get("TMUX")}
+    whereabouts.update(record or {"code_changed": supervisor.code_changed})  # one that is broken never seems to run
     if not run.write(f"{window}.window", whereabouts, replace=False):
         return  # the gate has given up on this start
     record = record or supervisor.see_through()

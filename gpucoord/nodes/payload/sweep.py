@@ -29,6 +29,11 @@ class Sweep:
         has_given_up = time.monotonic() - self._began > self._kill_after + UNKILLABLE_AFTER_S
         return has_given_up or (self._scans_with_none > 1 and self._child.status is not None)
 
+    @property
+    def has_survivors(self) -> bool:
+        """One that is stuck with KILL pending will never run again. One that we may not signal goes on."""
+        return not self._child.all_gone and any(procs.is_anothers(process.pid) for process in _work(self._child))
+
     def step(self) -> None:
         now = time.monotonic()
         if now - self._stepped < STEP_S:

@@ -12,6 +12,8 @@ from typing import Any
 from . import files, host, procs
 from .files import MAIN, Run
 
+HANG_UP_S = 5
+
 
 class Watch(ABC):
     line: socket.socket | None = None  # becomes readable when there may be news; without one, poll
@@ -45,6 +47,7 @@ class SessionWatch(Watch):
         self._deadline = time.monotonic() + patience
         self._unstarted = {"outcome": "broken", "detail": failure} if failure else {"outcome": "unstarted"}
         self._told_running = False
+        self._lost_at = 0.0
 
     def check(self) -> dict[str, Any] | None:
         if self.line:
@@ -64,8 +67,8 @@ class SessionWatch(Watch):
         if self._window_that_keeps_it() != window:  # it closed as we connected, so the line will not tell us
             return self.check()
         self.poll_s = Watch.poll_s if self._told_running else self.poll_s
-        news, self._told_running = None if self._told_running else {"outcome": "running"}, True
-        return news
+        was_told, self._told_running = self._told_running, True
+        return None if was_told else {"outcome": "running", "code_changed": main.get("code_changed")}
 
     def _bar_start(self) -> bool:
         """Take the main window's place, so that a supervisor which comes late starts nothing."""
@@ -85,19 +88,35 @@ class SessionWatch(Watch):
             live = [window for window in live if not run.has(f"{window}.closed")]
         return live[0] if live else None
 
-    def _ending(self, main: dict[str, Any]) -> dict[str, Any]:
+    def _ending(self, main: dict[str, Any]) -> dict[str, Any] | None:
         run = self._run
         stop, record = run.stop_request(), run.read(f"{MAIN}.exit")
         with contextlib.suppress(OSError):
             run.mark_over()
         if not record and not run.has(f"{MAIN}.closed"):
-            rebooted = not main.get("process", "").startswith(host.boot_id())
-            return {"outcome": "lost", "detail": "the node rebooted" if rebooted else "its supervisor was killed"}
-        news = {key: (record or {}).get(key) for key in ("outcome", "exit_code", "signal", "detail")}
+            return self._loss(rebooted=not main.get("process", "").startswith(host.boot_id()))
+        news = {key: (record or {}).get(key) for key in ("outcome", "exit_code", "signal", "detail", "is_gone")}
+        news["code_changed"] = main.get("code_changed")
         if self._is_shell() and news["outcome"] != "broken":
             news["outcome"] = stop[0] if stop else "exited"  # its first window may have closed long before
         ends = [run.path(name) for name in os.listdir(run.directory) if name.endswith((".exit", ".closed"))]
         return dict(news, seconds_ago=max(0.0, time.time() - max(map(os.path.getmtime, ends))))
+
+    def _loss(self, rebooted: bool) -> dict[str, Any] | None:
+        """None while what a dead supervisor left behind may yet go, of the hang-up."""
+        run, news = (
+            self._run,
+            {"outcome": "lost", "detail": "the node rebooted" if rebooted else "its supervisor was killed"},
+        )
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            if (files.read_json((run.read("lease.json") or {})["job"]) or {}).get("restart"):
+                self._lost_at = self._lost_at or time.monotonic()
+                if procs.any_marked(os.path.basename(run.directory)):
+                    self.poll_s = Watch.poll_s
+                    return news if time.monotonic() - self._lost_at > HANG_UP_S else None
+                run.give_up_claim()
+                return dict(news, is_gone=True)
+        return news
 
     def _is_shell(self) -> bool:
         return bool((self._run.read("lease.json") or {}).get("shell"))

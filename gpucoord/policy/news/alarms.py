@@ -59,7 +59,7 @@ def look_at_nodes(snapshot: Snapshot, drained: Container[str], keeper: str) -> I
     """`keeper` runs the coordinator. What cannot be seen is left out."""
 
     def people(node: str, uuid: str | None) -> tuple[str, ...]:
-        here = (lease for lease in snapshot.leases if lease.node == node)
+        here = (lease for lease in snapshot.leases if node in lease.nodes)
         owners = [lease.owner for lease in here if uuid is None or any(slot.uuid == uuid for slot in lease.gpus)]
         return tuple(dict.fromkeys([*owners, keeper]))
 

@@ -14,7 +14,7 @@ HOOK_LIFETIME_S, INBOX_LIFETIME_S = 1.0 * DAY, 7.0 * DAY
 # For how long after a message a hook gets no other on its topic.
 NO_REPEAT_S = {
     **dict.fromkeys((Event.STARTED, Event.FAILED, Event.STOPPED), 1.0 * DAY),
-    **dict.fromkeys((Event.PREEMPTED, Event.TRESPASS, Event.WRONG_GPU, Event.TIME_LOW), 6.0 * HOUR),
+    **dict.fromkeys((Event.PREEMPTED, Event.TRESPASS, Event.WRONG_GPU, Event.TIME_LOW, Event.RESTARTED), 6.0 * HOUR),
     **dict.fromkeys((Event.IDLE, Event.OVERTIME), 15.0 * MINUTE),
 }
 RAISING = (Event.NODE_DOWN, Event.GPU_DOWN, Event.CONTENTION_BEGAN, Event.HOOK_FAILED)
@@ -63,7 +63,7 @@ class Situation:
             return message
         aside = f"It is one of a sweep of {self.batch_sizes[message.batch]} jobs"
         others = [each for each in self.live.values() if each.batch == message.batch and each.id != message.lease_id]
-        if message.event is Event.OVERTIME and (warned := [each.id for each in others if each.reclaim_at]):
+        if message.event is Event.OVERTIME and (warned := [each.label for each in others if each.reclaim_at]):
             aside += f", and this goes for {some_leases(warned)} too."
         else:
             aside += ". Others may fare alike, with no message until the summary."
@@ -77,7 +77,7 @@ class Situation:
         if self.is_of_sweep(message) and message.event in (*ENDS, Event.STARTED):
             goes_on = any(lease.batch == message.batch for lease in self.live.values())
             return goes_on and not self.is_routine(message)
-        if message.event in ENDS:
+        if message.event in (*ENDS, Event.RESTARTED):
             return True
         lease = self.live.get(message.lease_id or 0)
         return lease is not None and self._still_holds(message, lease)

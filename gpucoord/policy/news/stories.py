@@ -21,12 +21,12 @@ LONGEST_NOTE = 200
 def of_start(lease: Lease, is_watched: bool, now: float) -> Message | None:
     """For one that had to wait, or was booked. `is_watched` says that its command still runs in the foreground."""
     waited = now - lease.waiting_since
-    is_restart = lease.request.preemptible and lease.attempt > 1
+    is_restart = lease.request.may_start_again and lease.attempt > 1
     if is_restart or (is_watched and waited < STILL_AT_THE_KEYBOARD_S):
         return None
     news = "has begun, as booked," if lease.request.start_at else f"waited {format_duration(waited)}, and has started"
-    commands = {Kind.JOB: f"gpu logs -f {lease.id}", Kind.SHELL: f"gpu attach {lease.id}"}
-    command = commands.get(lease.request.kind, f"gpu show {lease.id}")
+    commands = {Kind.JOB: f"gpu logs -f {lease.label}", Kind.SHELL: f"gpu attach {lease.label}"}
+    command = commands.get(lease.request.kind, f"gpu show {lease.label}")
     return replace(_about(lease, now, Event.STARTED, f" {news} on {_place(lease)}", command), is_kept=not is_watched)
 
 
@@ -51,7 +51,7 @@ def of_end(before: Lease, lease: Lease, is_watched: bool, long_job: float, now: 
         text += f", killed by signal {lease.signal}" if lease.signal else f", with exit code {lease.exit_code}"
     text += f": {lease.reason}" if lease.reason else ""
     if is_job and lease.node:
-        message = _about(lease, now, event, f"{text}. Its log is on {lease.node}", f"gpu logs {lease.id}")
+        message = _about(lease, now, event, f"{text}. Its log is on {lease.node}", f"gpu logs {lease.label}")
     else:
         message = _about(lease, now, event, text, "gpu status" if is_job else "gpu reserve")
     # A reservation that runs its course is an ordinary day.
@@ -61,18 +61,18 @@ def of_end(before: Lease, lease: Lease, is_watched: bool, long_job: float, now: 
 
 def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> Message | None:
     lease, other = change.lease, change.other
-    about, extend = partial(_about, lease, now), f"gpu extend {lease.id} 1h"
-    enter = f"gpu {'attach' if lease.request.kind.has_session else 'release'} {lease.id}"
+    about, extend = partial(_about, lease, now), f"gpu extend {lease.label} 1h"
+    enter = f"gpu {'attach' if lease.request.kind.has_session else 'release'} {lease.label}"
     match change.event:
         case "idle_warning":
             text = f" has empty GPUs, and {other} needs them. Unless they are used or it is extended, it ends"
             return replace(about(Event.IDLE, text, extend, lease.reclaim_at), aside="If you are done, release it.")
         case notices.NO_SHOW:
             text = " is a booking that has not been used. Unless it is, or it is extended, it ends"
-            return about(Event.IDLE, text, f"gpu extend {lease.id} 1m", now + policy.grace)
+            return about(Event.IDLE, text, f"gpu extend {lease.label} 1m", now + policy.grace)
         case notices.QUIET:
             text = f" has left its GPUs idle for {format_duration(policy.idle_after)}, and somebody is waiting"
-            return about(Event.IDLE, text, f"gpu release {lease.id}")
+            return about(Event.IDLE, text, f"gpu release {lease.label}")
         case "overtime_warning":
             text = f" is past its time, and {other} needs its GPUs. Save your work: it is stopped"
             return about(Event.OVERTIME, text, enter, lease.reclaim_at)
@@ -84,25 +84,38 @@ def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> M
             return about(Event.TIME_LOW, " is near its limit, and is stopped", command, lease.time_up_at)
         case "preempted":
             text = f" was preempted for {other}. It starts again when there is room"
-            return about(Event.PREEMPTED, text, f"gpu show {lease.id}")
+            return about(Event.PREEMPTED, text, f"gpu show {lease.label}")
+        case "restarted":
+            return about(Event.RESTARTED, f" went down: {change.detail}", f"gpu logs {lease.label}")
+        case notices.OVER_MEMORY:
+            return about(Event.OVER_MEMORY, f": {change.detail}", f"gpu show {lease.label}")
         case Trouble.TRESPASS:
-            message = about(Event.TRESPASS, f": {change.detail}", f"gpu show {lease.id}")
+            message = about(Event.TRESPASS, f": {change.detail}", f"gpu show {lease.label}")
             return replace(message, to=tuple(dict.fromkeys((lease.owner, other or lease.owner))), other=other)
         case Trouble.WRONG_GPU:
             aside = f"It has {_place(lease)}: leave CUDA_VISIBLE_DEVICES as the lease set it."
-            return replace(about(Event.WRONG_GPU, f": {change.detail}", f"gpu show {lease.id}"), aside=aside)
+            return replace(about(Event.WRONG_GPU, f": {change.detail}", f"gpu show {lease.label}"), aside=aside)
     return None
 
 
 def _place(lease: Lease) -> str:
-    return f"{lease.node}:{','.join(str(slot.index) for slot in lease.gpus)}"
+    return " and ".join(
+        f"{node}:{','.join(str(slot.index) for slot in lease.gpus if slot.node == node)}" for node in lease.nodes
+    )
 
 
 def _about(lease: Lease, now: float, event: Event, rest: str, command: str, deadline: float | None = None) -> Message:
     name, note = lease.request.name, lease.request.note
     labels = commas(filter(None, (name and excerpt(name), note and f'"{excerpt(note, LONGEST_NOTE)}"')))
-    subject = f"{lease.owner}'s lease {lease.id}" + f" ({labels})" * bool(labels)
+    subject = f"{lease.owner}'s lease {lease.label}" + f" ({labels})" * bool(labels)
     message = Message(
-        event, now, (lease.owner,), subject + rest, command, deadline, lease_id=lease.id, batch=lease.batch
+        event,
+        now,
+        (lease.owner,),
+        subject + rest,
+        command,
+        deadline,
+        lease_id=lease.id,
+        batch=None if lease.is_sweep else lease.batch,
     )
-    return replace(message, node=lease.node, gpus=tuple(slot.index for slot in lease.gpus))
+    return replace(message, node=lease.node, gpus=tuple(slot.index for slot in lease.gpus if slot.node == lease.node))

@@ -34,10 +34,11 @@ def batch_for(lease: Lease, live: Iterable[Lease], last_ended: Lease | None) -> 
 def _is_recent(lease: Lease, now: float) -> bool:
     """Somebody who tries a job again and again in the foreground is no script."""
     is_beside = now - lease.submitted_at <= BESIDE_S and not (lease.ended and lease.request.attended)
-    return bool(lease.batch) and (is_beside or (lease.ended_at is not None and now - lease.ended_at < AFTER_S))
+    is_loose = bool(lease.batch) and not (lease.is_sweep or lease.sweep)
+    return is_loose and (is_beside or (lease.ended_at is not None and now - lease.ended_at < AFTER_S))
 
 
-def some_leases(ids: Sequence[int]) -> str:
+def some_leases(ids: Sequence[str]) -> str:
     more = f" and {len(ids) - MOST_NAMED} more" * (len(ids) > MOST_NAMED)
     return f"lease{'s' * (len(ids) > 1)} {commas(ids[:MOST_NAMED])}{more}"
 
@@ -68,13 +69,13 @@ def summary(last: Lease, members: Sequence[Member], is_watched: bool, long_job: 
         now,
         (last.owner,),
         text,
-        f"gpu logs {logs[0]}" if logs else "gpu history",
+        f"gpu logs {logs[0]}" if logs else f"gpu show {last.label}" if last.is_sweep else "gpu history",
         not_before=max(now + AFTER_S, members[-1].submitted_at + min(2 * pause, BESIDE_S + AFTER_S)),
         batch=last.batch,
         sweep={
             "jobs": len(members),
             "states": dict(states),
-            "failed": list(map(str, failed[:LARGE_SWEEP])),
+            "failed": failed[:LARGE_SWEEP],
             "seconds": round(seconds, 3),
         },
         is_posted=is_news,

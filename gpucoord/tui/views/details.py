@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpucoord.client import describe
 from gpucoord.client.picture import Json
 from gpucoord.client.prospects import expected_start, moment
-from gpucoord.model.text import commas, count
+from gpucoord.model.text import commas
 from gpucoord.model.units import format_duration, format_size
 from gpucoord.tui.lines import Line, fit, sparkline, wrap
 from gpucoord.tui.scene import LOOKS, Scene, Target
@@ -81,9 +81,13 @@ def _facts(lease: Json) -> Iterator[tuple[str, str | None]]:
     yield from (("Name", lease["name"]), ("Note", lease["note"]))
     yield from (("Warning", each["detail"]) for each in lease["incidents"])
     yield "Warning", describe.warning(lease) or lease["gate_trouble"]
-    if lease["state"] == "queued":
+    yield "Sweep", lease.get("sweep") and describe.progress(lease)
+    yield "Share", lease.get("share_mib") and format_size(lease["share_mib"])
+    yield "Port", lease.get("port") and str(lease["port"])
+    yield "Changed", lease.get("code_changed")
+    if not lease["gpus"]:
         length = f" for {format_duration(lease['time_s'])}" if lease["time_s"] else ""
-        yield "Wants", count(lease["gpu_count"], "GPU") + length
+        yield "Wants", describe.wants(lease) + length
         yield "In line", lease["position"] and f"number {lease['position']} ({lease['tier'].replace('_', ' ')})"
         yield "Booked", lease["booked_at"] and moment(lease["booked_at"])
         yield "Starts", lease["position"] and expected_start(lease["eta"])

@@ -1,6 +1,5 @@
 """Every GPU, by node."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from gpucoord.client import describe
 from gpucoord.client.picture import Json
 from gpucoord.model.text import commas
+from gpucoord.model.units import format_size
 from gpucoord.tui.lines import Line, bar, colour_of, ends, fit, sparkline
 from gpucoord.tui.scene import LOOKS, Page, Row, Scene, Target
 
@@ -40,9 +40,14 @@ def rows_by_node(scene: Scene, draw: Callable[[Scene, Json, Json, int], Line]) -
         name, gpus = node["name"], scene.gpus_of(node)
         if gpus or (not node["gpus"] and scene.shows((), [name])):
             yield Row(name, partial(_node, scene, node), Target(name))
-        for gpu in gpus:
+        for position, gpu in enumerate(gpus):
             target = Target(name, gpu["index"], next(iter(gpu["leases"]), None))
-            yield Row(f"{name}:{gpu['index']}", partial(draw, scene, node, gpu), target)
+            is_repeat = position and gpus[position - 1]["index"] == gpu["index"]
+            yield Row(
+                f"{name}:{gpu['index']}" + f" #{target.lease}" * bool(is_repeat),
+                partial(draw, scene, node, gpu),
+                target,
+            )
 
 
 def trouble_of(node: Json) -> str | None:
@@ -61,12 +66,11 @@ def _heading(width: int) -> list[Line]:
 
 
 def _node(scene: Scene, node: Json, width: int) -> Line:
-    models = commas(f"{number} × {model}" for model, number in Counter(map(describe.model, node["gpus"])).items())
     name: Line = [(node["name"], "bold"), ("  ", "")]
     if trouble := trouble_of(node):
         return [*name, (trouble, "yellow" if node["state"] in ("up", "drained") else "red")]
     free = sum(scene.state_of(node, gpu) == "free" for gpu in node["gpus"])
-    return ends([*name, (models, "dim")], [(f"{free} free ", "green")] * bool(free), width)
+    return ends([*name, (describe.models(node), "dim")], [(f"{free} free ", "green")] * bool(free), width)
 
 
 def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> Line:
@@ -80,7 +84,7 @@ def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> Line:
     trail = scene.picture.trail(node["name"], gpu["index"])
     return [
         (f"{gpu['index']:>2}", "bold"),
-        (" ", ""),
+        ("-" if gpu["leases"] and (node["is_drained"] or gpu["index"] in node["drains"]) else " ", "bold yellow"),
         (f"{mark} {state}", style),
         (" " * (10 - len(state)), ""),
         *bar(None if busy is None else busy / 100, size.bar, quiet or "green"),
@@ -101,8 +105,8 @@ def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> Line:
 def _occupant(scene: Scene, node: Json, gpu: Json, size: Widths, style: str) -> Line:
     lease, detail = scene.picture.holder(gpu), None if gpu["detail"] == node["detail"] else gpu["detail"]
     if lease is None:
-        is_mixed = len(set(map(describe.model, node["gpus"]))) > 1
-        return [(detail, style.removeprefix("bold reverse "))] if detail else [(describe.model(gpu), "dim")] * is_mixed
+        kind = describe.what_sets_apart(gpu, node)
+        return [(detail, style.removeprefix("bold reverse "))] if detail else [(kind or "", "dim")]
     owner = describe.owner(lease)
     who = f"#{lease['id']} {owner}" if size.holder >= 15 else owner
     line: Line = [(fit(who, size.holder), colour_of(owner) + " bold" * scene.picture.is_mine(lease))]
@@ -113,8 +117,12 @@ def _occupant(scene: Scene, node: Json, gpu: Json, size: Widths, style: str) -> 
     incidents = [each["detail"] for each in lease["incidents"] if each["index"] == gpu["index"]]
     if alert := next(filter(None, [*incidents, detail, describe.warning(lease), lease["gate_trouble"]]), None):
         return [*line, (f"  {alert}", "red")]
-    is_first = lease["gpus"][0]["uuid"] == gpu["uuid"]
-    remarks = ["preemptible" * lease["preemptible"], lease["note"]] if is_first else []
+    is_first, share = lease["gpus"][0]["uuid"] == gpu["uuid"], lease.get("share_mib")
+    remarks = (
+        [share and f"{format_size(share)} share", "preemptible" * lease["preemptible"], lease["note"]]
+        if is_first
+        else []
+    )
     return [*line, ("  " + commas(filter(None, remarks)), "italic")]
 
 

@@ -1,5 +1,6 @@
 """Who waits, in order."""
 
+import re
 from functools import partial
 
 from gpucoord.client import describe
@@ -18,7 +19,7 @@ def is_in_use(picture: Picture) -> bool:
 
 
 def page(scene: Scene) -> Page:
-    waiting = filter(scene.shows_lease, scene.picture.waiting)
+    waiting = filter(scene.shows_lease, [*scene.picture.waiting, *scene.picture.not_in_line])
     rows = [Row(f"#{each['id']}", partial(_request, scene, each), Target(lease=each["id"])) for each in waiting]
     return Page(partial(_heading, scene), rows, "Nobody who waits matches the filter.")
 
@@ -47,11 +48,18 @@ def _request(scene: Scene, lease: Json, width: int) -> Line:
     owner, (who, name) = describe.owner(lease), _widths(width)
     tier = "" if lease["tier"] == "within_share" or width < 100 else f"{lease['tier'].replace('_', ' ')}; "
     return [
-        (f"{lease['position']:>4}", "bold"),
+        (f"{lease['position'] or '-':>4}", "bold"),
         (" " + fit(f"#{lease['id']} {owner}", who), colour_of(owner) + " bold" * scene.picture.is_mine(lease)),
         (f"{lease['gpu_count']:>5} {fit(lease['name'] or lease['kind'], name)}", ""),
         (f"{describe.rough(describe.seconds_since(lease['booked_at'] or lease['submitted_at'])):>7} ", ""),
         (fit(start_of(lease["eta"]), 11), "" if lease["eta"] else "dim"),
         (tier, "yellow"),
-        (lease["reason"] or "", "dim"),
+        (f"{describe.progress(lease)}; " if lease.get("sweep") else "", ""),
+        (_in_short(lease) if width < 100 else lease["reason"] or "", "dim"),
     ]
+
+
+def _in_short(lease: Json) -> str:
+    """The whole reason is in the line below the list."""
+    others = dict.fromkeys(re.findall(r"(?:by|for) lease ([0-9.]+)", lease["reason"] or ""))
+    return "behind " + " ".join(f"#{each}" for each in others) if others else lease["reason"] or ""

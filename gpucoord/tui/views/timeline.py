@@ -109,7 +109,10 @@ def _drawn(stretch: Stretch, cells: int, is_open: bool) -> str:
 def _stretches(scene: Scene, node: Json, gpu: Json, coming: list[Json]) -> Iterator[Stretch]:
     if holder := scene.picture.holder(gpu):
         end = max(0, _from_now(holder["expected_end"]))
-        yield Stretch(0, end, HELD, _label(holder), f"reverse {colour_of(describe.owner(holder))}")
+        is_guess = end < math.inf and not (holder["expires_at"] or holder["stop_at"])
+        yield Stretch(
+            0, end, HELD, _label(holder) + " (no limit)" * is_guess, f"reverse {colour_of(describe.owner(holder))}"
+        )
     elif (state := scene.state_of(node, gpu)) != "free":
         yield Stretch(0, math.inf, "╌", f"{state}: {gpu['detail']}" if gpu["detail"] else state, LOOKS[state][1])
     for lease in coming:

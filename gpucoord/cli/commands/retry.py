@@ -1,0 +1,48 @@
+"""Run again what failed: a job, one member of a sweep, or all its failed members.
+
+It gets a new id, which is printed; members keep their numbers. It has the
+same command, flags, directory and environment as before, except that variables
+which look like secrets are not kept, and come from this shell.
+
+Examples:
+  gpu retry 12
+  gpu retry 12.7 -e BATCH=16
+  gpu retry 13 --after 14
+"""
+
+import argparse
+from dataclasses import replace
+
+from gpucoord.cli import flags, requesting
+from gpucoord.cli.choosing import lease_id
+from gpucoord.cli.inbox import connect_and_tell
+from gpucoord.cli.interrupts import raise_on_interrupt
+from gpucoord.cli.terminal import say
+from gpucoord.client import sweep
+from gpucoord.client.job import Job
+from gpucoord.client.submission import Submission
+from gpucoord.model.protocol import WITH_WORKLOADS
+from gpucoord.model.request import Request
+from gpucoord.model.text import commas
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", type=lease_id, help="what failed, expired or was lost")
+    flags.add_env_flag(parser)
+    flags.add_after_flag(parser)
+    parser.add_argument("--json", action="store_true", help="print the new lease as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    env = flags.read_environment(args)
+    raise_on_interrupt()
+    with connect_and_tell(only_on_terminal=args.json) as connection:
+        connection.check_versions(WITH_WORKLOADS)
+        earlier = connection.call("again", lease=args.id)
+        request = Request.from_json(earlier["request"])
+        request = replace(request, after=flags.read_after(args) or request.after)
+        again = {"token": earlier["token"], "members": request.members and sweep.for_nodes(request.members)}
+        submission = Submission(connection, request, Job(env=env, again=again))
+        if missing := submission.missing_secrets:
+            say(f"it runs without {commas(missing)}: secrets are not kept, and this shell does not have them")
+        return requesting.submit_and_leave(submission, args.json)

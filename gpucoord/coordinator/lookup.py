@@ -1,0 +1,50 @@
+"""Finding leases by the ids that people use, and those that `--after` waits for."""
+
+import re
+from collections.abc import Iterable
+
+from gpucoord.ledger.ledger import Ledger
+from gpucoord.model.errors import BadRequest
+from gpucoord.model.lease import Lease
+from gpucoord.model.orders import Change
+from gpucoord.model.text import excerpt
+from gpucoord.policy import dependencies
+from gpucoord.policy.sweeps import member_of
+
+UNMADE = 0  # the ledger's id for a member that is not in it yet
+
+
+def find(ledger: Ledger, label: str) -> Lease:
+    match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,9}))?", label)
+    lease = ledger.lease(int(match[1])) if match else None
+    if match is None or lease is None or lease.sweep:
+        raise BadRequest(f"there is no lease {excerpt(label)!r}: `gpu status` and `gpu history` list them")
+    if match[2] is None:
+        return lease
+    if not lease.request.members:
+        raise BadRequest(f"lease {lease.id} is no sweep, so there is no {label}: write {lease.id}")
+    number = int(match[2])
+    if made := ledger.member(lease.id, number):
+        return made
+    if number not in ledger.tally(lease).numbers:
+        raise BadRequest(f"sweep {lease.id} has no member {number}: they are {excerpt(lease.request.members)}")
+    return member_of(lease, number, UNMADE)
+
+
+class Awaiting:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._looked_at = ledger, -1
+
+    def follow(self, leases: Iterable[Lease], now: float) -> list[Change]:
+        """Only when something has happened, since the awaited may have to be read from the disk."""
+        ledger = self._ledger
+        if self._looked_at == ledger.events_logged:
+            return []
+        found = (
+            dependencies.follow(lease, [find(ledger, label) for label in lease.request.after], ledger.tallies, now)
+            for lease in leases
+            if lease.awaits_others
+        )
+        changes = list(filter(None, found))
+        self._looked_at = -1 if changes else ledger.events_logged  # they may yet fail to be written
+        return changes

@@ -1,0 +1,56 @@
+"""How a node's GPUs are linked and split, from `nvidia-smi topo -m` and `nvidia-smi -L`."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+LINK = re.compile(r"X|NV[0-9]{1,3}|PIX|PXB|PHB|NODE|SYS|SOC")
+
+
+def parse_links(output: str) -> list[list[str]]:
+    """A row for each GPU. Empty unless the whole table can be read."""
+    lines = (line.split() for line in re.sub(r"\x1b\[[0-9;]*m", "", output).splitlines())
+    rows = [words for words in lines if words[1:] and re.fullmatch(r"GPU\d+", words[0]) and LINK.fullmatch(words[1])]
+    table = [words[1 : len(rows) + 1] for words in rows]
+    for index, row in enumerate(table):
+        if rows[index][0] != f"GPU{index}" or len(row) < len(rows) or row[index] != "X":
+            return []
+        if not all(map(LINK.fullmatch, row)):
+            return []
+    return table
+
+
+def parse_instances(output: str) -> dict[str, dict[int, tuple[str, str]]]:
+    """Each MIG instance's profile and UUID, by its GPU's UUID and its device number."""
+    found: dict[str, dict[int, tuple[str, str]]] = {}
+    instances: dict[int, tuple[str, str]] = {}
+    for line in output.splitlines():
+        gpu = re.match(r"GPU \d+: .*UUID: (GPU-[\w-]+)\)", line)
+        instance = re.match(r"\s*MIG (\S+) +Device +(\d+): \(UUID: (MIG-[\w/-]+)\)", line)
+        if gpu:
+            instances = found[gpu[1]] = {}
+        elif instance:
+            instances[int(instance[2])] = instance[1], instance[3]
+    return found
+
+
+def instances_of(
+    gpu: dict[str, Any], devices: list[dict[str, Any]], listed: dict[int, tuple[str, str]]
+) -> list[dict[str, Any]]:
+    """Each as a reading of its own. It takes its processes from `gpu`, whose other figures are not its."""
+    processes, readings = gpu["processes"], []
+    unplaced = [each for each in processes if each["place"] not in [device["place"] for device in devices]]
+    for device in (device for device in devices if device["number"] in listed):
+        profile, uuid = listed[device["number"]]
+        here = [each for each in processes if each["place"] == device["place"]]
+        # Compute instances of one GPU instance report the same memory.
+        beside = [each for each in processes if each["place"][0] == device["place"][0] and each not in here]
+        used = device["used"] and max(0, device["used"] - sum(each["memory_mib"] or 0 for each in beside))
+        blind = (
+            "cannot read its memory" if used is None else "cannot tell which processes are its" if unplaced else None
+        )
+        reading = {"uuid": uuid, "name": f"{gpu['name']} MIG {profile}", "parent": gpu["index"], "processes": here}
+        readings.append(dict(reading, memory_total_mib=device["total"], memory_used_mib=used, blind=blind))
+    gpu["processes"] = unplaced if readings else processes
+    return readings

@@ -1,0 +1,67 @@
+"""What is looked at just before a job starts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+
+AT_ONCE_S = 1.0  # a job that starts this soon has not waited
+PATIENCE_S = 3
+CODE = (".py", ".sh", ".yaml", ".yml", ".toml")  # where git cannot say what is code
+MOST_NAMED = 3
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as line:
+        line.settimeout(1)
+        return line.connect_ex(("127.0.0.1", port)) == 0
+
+
+def command_problem(program: str, directory: str, env: dict[str, str]) -> str | None:
+    import shutil  # slow to import, and most starts have no use for it
+
+    search = os.pathsep.join(os.path.join(directory, entry) for entry in os.get_exec_path(env))
+    beside = os.path.join(directory, program)
+    if shutil.which(beside if "/" in program else program, path=search):
+        return None
+    if os.path.isfile(beside):
+        if os.access(beside, os.X_OK):
+            return f"{program} is not on the PATH: write ./{program}"
+        return f"{program} is not executable: put its interpreter before it, or `chmod +x` it"
+    if "=" in program.partition(" ")[0]:
+        return "the command starts with a variable: set that with --env NAME=VALUE"
+    if " " in program:
+        return f"there is no command {program!r}: give its words separately, or use `bash -c '...'`"
+    return f"there is no command {program!r}: check its spelling and your PATH"
+
+
+def changed_code(directory: str, command: list[str], since: float) -> str | None:
+    """The files of its git repository, and the scripts that it names, that were modified while it waited."""
+    if time.time() - since < AT_ONCE_S:
+        return None
+    named = [word for word in command if word.endswith(CODE)]
+    untracked = (name for name in _git_files(directory, "--others", "--exclude-standard") if name.endswith(CODE))
+    changed, deadline = set(), time.monotonic() + PATIENCE_S
+    for name in (*named, *_git_files(directory, "--cached"), *untracked):
+        with contextlib.suppress(OSError, ValueError):
+            if time.monotonic() < deadline and os.stat(os.path.join(directory, name)).st_mtime > since:
+                changed.add(os.path.normpath(os.path.join(directory, name)))
+    names = sorted(os.path.basename(path)[:64] for path in changed)
+    return ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED) or None
+
+
+def _git_files(directory: str, *flags: str) -> list[str]:
+    import subprocess  # as for shutil
+
+    try:
+        listing = subprocess.run(
+            ["git", "-C", directory, "ls-files", "-z", *flags, ":/"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=PATIENCE_S,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return os.fsdecode(listing.stdout).split("\0")[:-1]

@@ -1,0 +1,62 @@
+"""The variables that a lease sets. Values come from the coordinator, so each is checked; names never do."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+ADDED = "GPU_LEASE_VARIABLES"  # names those that only some leases have, so that a lease taken inside it drops them
+TORCH, JAX, NEWER_JAX = "PYTORCH_ALLOC_CONF", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+CONTEXT_MIB = 768  # what CUDA itself takes in each process, beyond any framework's limit
+
+
+def of_lease(label: str, indexes: list[int] | None, uuids: list[str]) -> dict[str, str]:
+    """With no indexes, CUDA is given UUIDs, which some frameworks cannot read."""
+    if not uuids or not all(re.fullmatch(r"GPU-[\w-]+|MIG-[\w-]+(/\d+/\d+)?", uuid, re.ASCII) for uuid in uuids):
+        raise ValueError("malformed GPU UUID")
+    return {
+        "CUDA_VISIBLE_DEVICES": ",".join(uuids if indexes is None else (f"{index:d}" for index in indexes)),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "NVIDIA_VISIBLE_DEVICES": ",".join(uuids),
+        "GPU_LEASE_ID": label,
+    }
+
+
+def of_share(mib: int, total_mib: int) -> dict[str, str]:
+    if not 0 < mib <= total_mib:
+        raise ValueError("malformed share")
+    usable = max(mib - CONTEXT_MIB, (mib + 1) // 2)
+    fraction = f"{max(1, usable * 10**4 // total_mib) / 10**4:.4f}"
+    return {
+        "GPU_MEMORY_MIB": f"{mib:d}",
+        "GPU_MEMORY_FRACTION": fraction,
+        # Not PYTORCH_CUDA_ALLOC_CONF: before 2.10, an option that is unknown there is an error.
+        TORCH: f"per_process_memory_fraction:{fraction}",
+        JAX: fraction,
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "TF_PER_DEVICE_MEMORY_LIMIT_MB": f"{usable:d}",
+        "CUPY_GPU_MEMORY_LIMIT": f"{usable * 2**20:d}",
+    }
+
+
+def of_rank(rank: int, nodes: int, gpus: int, address: str, port: int) -> dict[str, str]:
+    if not 1024 <= port <= 65535:
+        raise ValueError("malformed port")
+    plain = {"MASTER_ADDR": address, "MASTER_PORT": f"{port:d}", "NNODES": str(nodes), "NODE_RANK": str(rank)}
+    return dict(plain, PET_NPROC_PER_NODE=str(gpus), **{f"PET_{name}": value for name, value in plain.items()})
+
+
+def together(usual: dict[str, str], added: dict[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    """`env` is what they will be set in: its other options for PyTorch stay, and JAX refuses two names at once."""
+    added = dict(added)
+    if TORCH in added:
+        theirs = [each for each in env.get(TORCH, "").split(",") if each and "per_process_memory" not in each]
+        added[TORCH] = ",".join([*theirs, added[TORCH]])
+    if JAX in added and env.get(NEWER_JAX):
+        added[NEWER_JAX] = added.pop(JAX)
+    return dict(usual, **added, **({ADDED: " ".join(added)} if added else {}))
+
+
+def without_a_lease(env: Mapping[str, str]) -> dict[str, str]:
+    added = {ADDED, *env.get(ADDED, "").split()}
+    return {name: value for name, value in env.items() if name not in added}

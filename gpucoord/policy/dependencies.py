@@ -1,0 +1,24 @@
+"""`--after`: a job joins the queue once others have succeeded, and fails as soon as one of them cannot."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gpucoord.model.lease import Lease, State
+from gpucoord.model.members import Tally
+from gpucoord.model.orders import Change
+from gpucoord.policy import steps
+
+
+def why_hopeless(awaited: Lease, tallies: Mapping[int, Tally]) -> str | None:
+    tally = tallies.get(awaited.id) if awaited.is_sweep else None
+    if tally and (tally.failed or tally.counts[State.RELEASED]):
+        return f"a member of sweep {awaited.label} has {'failed' if tally.failed else 'been released'}"
+    if awaited.ended and awaited.state is not State.COMPLETED:
+        return f"lease {awaited.label} has ended as {awaited.state}"
+    return None
+
+
+def follow(lease: Lease, awaited: Sequence[Lease], tallies: Mapping[int, Tally], now: float) -> Change | None:
+    if why := next(filter(None, (why_hopeless(each, tallies) for each in awaited)), None):
+        return steps.end(lease, State.FAILED, now, f"it was to run after another's success, and {why}")
+    return Change(replace(lease, eligible_at=now), "eligible") if all(each.ended for each in awaited) else None

@@ -1,0 +1,89 @@
+"""Where a request fits now, and which of those places is best."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from gpucoord.model.lease import Lease
+from gpucoord.model.request import Kind
+from gpucoord.model.snapshot import Gpu, Node
+from gpucoord.policy import sharing, topology
+from gpucoord.policy.placement import Spot, by_model, is_adoptable, wanted
+from gpucoord.policy.room import Room
+
+
+def spots(room: Room, lease: Lease, nodes: Sequence[Node]) -> Iterator[Spot]:
+    """Where it, or one node's part of it, fits now. Best first."""
+    request, options = lease.request, list[tuple[tuple[object, ...], int, Node, list[Gpu]]]()
+    needs_free = request.kind is not Kind.ADOPTED and not request.share_mib
+    if needs_free and request.gpus > room.most_free:
+        return
+    is_plain = needs_free and not (room.kept or room.booked or request.gpu_ids or request.is_choosy)
+    for node in nodes:
+        free = room.free[node.name]
+        if (needs_free and len(free) < request.gpus) or (room.ports and room.port_holder(lease, node)):
+            continue
+        open_gpus = list(free.values()) if is_plain and node.is_uniform else usable(room, lease, node)
+        for pool in by_model(request, node, open_gpus):
+            gpus = pool[: request.gpus] if node.is_uniform else _best_of(room, pool, lease, node)
+            options.append((_cost(room, lease, node, gpus), len(options), node, gpus))
+    for *_, node, gpus in sorted(options):
+        yield Spot(node, tuple(gpus if request.gpu_ids else sorted(gpus, key=lambda gpu: gpu.index)))
+
+
+def usable(room: Room, lease: Lease, node: Node) -> list[Gpu]:
+    """The GPUs there that it may have now, those that nobody else has a claim on first."""
+    request, free = lease.request, room.free[node.name]
+    if request.kind is Kind.ADOPTED:
+        access = node.access(lease.account)
+        return [gpu for gpu in wanted(request, node) if gpu.uuid not in room.taken and is_adoptable(gpu, access)]
+    if request.share_mib:
+        gpus = [gpu for gpu in wanted(request, node) if spare_for(room, lease, gpu, node) >= request.share_mib]
+    else:
+        gpus = [gpu for gpu in wanted(request, node) if gpu.uuid in free]
+    gpus = [gpu for gpu in gpus if not (room.hold_against(lease, gpu) or room.booking_against(lease, gpu))]
+    return sorted(gpus, key=lambda gpu: _reluctance(room, gpu, lease, node)) if len(gpus) > request.gpus else gpus
+
+
+def spare_for(room: Room, share: Lease, gpu: Gpu, node: Node) -> int:
+    """The memory there that a share could have."""
+    sharers = room.sharers.get(gpu.uuid, ())
+    if not gpu.in_service or (gpu.uuid in room.taken and not sharers):
+        return 0
+    if not share.request.gpu_ids and sharing.has_unleased_work(gpu, sharers, node, room.now):
+        return 0
+    return sharing.spare_mib(gpu, sharers, node, room.snapshot, room.now)
+
+
+def _reluctance(room: Room, gpu: Gpu, lease: Lease, node: Node) -> tuple[bool, bool, bool, float, bool]:
+    """Shares go where they fit most tightly, and a MIG instance is for when no whole GPU is to be had."""
+    spare = spare_for(room, lease, gpu, node) if gpu.uuid in room.sharers else math.inf
+    is_whole = gpu.reading.parent is None
+    is_last_choice = is_whole if lease.request.share_mib else not is_whole
+    return _is_booked(room, gpu, lease), gpu.uuid in room.kept, is_last_choice and spare == math.inf, spare, gpu.desktop
+
+
+def _best_of(room: Room, pool: list[Gpu], lease: Lease, node: Node) -> list[Gpu]:
+    limit = _reluctance(room, pool[lease.request.gpus - 1], lease, node) if len(pool) > lease.request.gpus else None
+    equals = [gpu for gpu in pool if limit is None or _reluctance(room, gpu, lease, node) <= limit]
+    return topology.best_connected(equals, lease.request.gpus)
+
+
+def _cost(room: Room, lease: Lease, node: Node, gpus: list[Gpu]) -> tuple[object, ...]:
+    request, last = lease.request, gpus[-1]
+    is_second_best = last.uuid not in room.sharers if request.share_mib else last.reading.parent is not None
+    # Beside work that outlasts it, it keeps no node from coming free.
+    outlasts = room.now + (request.time_s or math.inf) > room.busy_until.get(node.name, 0)
+    return (
+        node.lagging,
+        _is_booked(room, last, lease),
+        is_second_best,
+        sum(gpu.desktop for gpu in gpus) if last.desktop else 0,
+        topology.distance(gpus[:2] if node.is_uniform else gpus) if len(gpus) > 1 else 0,
+        node.name != request.prefer,
+        outlasts,
+        len(room.free[node.name]),
+    )
+
+
+def _is_booked(room: Room, gpu: Gpu, unless_by: Lease) -> bool:
+    return gpu.uuid in room.booked and all(each.id != unless_by.id for each in room.booked[gpu.uuid])

@@ -1,0 +1,52 @@
+"""Parts of a GPU: whose its memory is, and how much is spare."""
+
+from collections.abc import Sequence
+
+from gpucoord.model.lease import Lease
+from gpucoord.model.reading import Process
+from gpucoord.model.request import Request
+from gpucoord.model.snapshot import Gpu, GpuState, Node, Snapshot
+from gpucoord.policy.incidents import has_started, is_strangers, login_of
+
+
+def part_of(request: Request, gpu: Gpu, node: Node) -> float:
+    """How much of a real GPU it is charged for."""
+    if gpu.reading.parent is None and not request.share_mib:
+        return 1.0
+    whole = next((each for each in node.gpus if each.index == gpu.reading.parent), gpu).reading.memory_total_mib
+    mib = request.share_mib or gpu.reading.memory_total_mib
+    return min(1.0, mib / whole) if mib and whole else 1.0
+
+
+def used_by(lease: Lease, gpu: Gpu, node: Node, now: float) -> int:
+    return sum(process.memory_mib or 0 for process in gpu.work if has_started(lease, process, node, now))
+
+
+def spare_mib(gpu: Gpu, sharers: Sequence[Lease], node: Node, snapshot: Snapshot, now: float) -> int:
+    """Each share counts as the larger of what it declared and what it uses. Memory that is nobody's counts on top."""
+    used = [used_by(lease, gpu, node, now) for lease in sharers]
+    claimed = sum(max(mib, lease.request.share_mib or 0) for mib, lease in zip(used, sharers, strict=True))
+    rest = (gpu.reading.memory_used_mib or 0) - sum(used)
+    return (gpu.reading.memory_total_mib or 0) - claimed - rest * (rest > snapshot.policy.ignore_memory)
+
+
+def has_unleased_work(gpu: Gpu, sharers: Sequence[Lease], node: Node, now: float) -> bool:
+    if not sharers or gpu.state is GpuState.FREE:
+        return gpu.state is not GpuState.FREE
+    strays = _strays(gpu, sharers, node, now)
+    if any(lease.request.gpu_ids for lease in sharers):  # it may have joined such work
+        return bool(strays) or not gpu.work
+    logins = {login_of(lease, node) for lease in sharers}
+    return any(process.user in logins or is_strangers(process, sharers[0], node) for process in strays)
+
+
+def is_in_use(lease: Lease, gpu: Gpu, sharers: Sequence[Lease], node: Node, now: float) -> bool:
+    """Whether anything on a shared GPU could be this share's."""
+    if not gpu.work:
+        return not gpu.empty
+    others = [each for each in sharers if each is not lease]
+    return any(not is_strangers(process, lease, node) for process in _strays(gpu, others, node, now))
+
+
+def _strays(gpu: Gpu, leases: Sequence[Lease], node: Node, now: float) -> list[Process]:
+    return [process for process in gpu.work if not any(has_started(lease, process, node, now) for lease in leases)]

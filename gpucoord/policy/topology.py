@@ -1,0 +1,80 @@
+"""Which of a node's GPUs go together best, by the links of `nvidia-smi topo -m`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import combinations
+
+from gpucoord.model.snapshot import Gpu
+
+PCIE = {"PIX": 5, "PXB": 4, "PHB": 3, "NODE": 2, "SYS": 1, "SOC": 1}
+UNKNOWN, NVLINK = PCIE["NODE"], 5  # NVLINK is added to the number of bonded links
+EXACT_UP_TO = 16  # GPUs
+
+Table = tuple[tuple[int, ...], ...]
+
+
+def best_connected(pool: Sequence[Gpu], size: int) -> list[Gpu]:
+    """The set whose weakest link is strongest, then its next weakest, and so on.
+
+    Among equals, the one that is least tied to those left behind, so that groups stay whole.
+    """
+    if size >= len(pool):
+        return list(pool)
+    table = tuple(tuple(_strength(one, other) for other in pool) for one in pool)
+    return [pool[position] for position in _best(table, size)]
+
+
+def distance(gpus: Sequence[Gpu]) -> int:
+    """Of the farthest two, roughly enough to compare nodes: NVLink, a PCIe switch, a socket, or beyond."""
+    weakest = min((_strength(one, other) for one, other in combinations(gpus, 2)), default=NVLINK + 1)
+    return sum(weakest < each for each in (NVLINK + 1, PCIE["PXB"], PCIE["NODE"]))
+
+
+def _strength(one: Gpu, other: Gpu) -> int:
+    links = one.reading.links
+    link = links[other.index] if other.index < len(links) else ""
+    return 0 if one is other else NVLINK + int(link[2:]) if link.startswith("NV") else PCIE.get(link, UNKNOWN)
+
+
+@lru_cache(maxsize=512)
+def _best(table: Table, size: int) -> tuple[int, ...]:
+    levels = sorted({each for row in table for each in row} - {0}, reverse=True)
+    if len(levels) <= 1:
+        return tuple(range(size))
+    # One sum orders sets: no number of stronger links costs as much as a weaker one, and ties to the rest cost least.
+    base, ties = size * size + 1, [sum(row) for row in table]
+    price = {level: (sum(ties) + 1) * base**rank for rank, level in enumerate(levels)} | {0: 0}
+    costs = [[price[each] for each in row] for row in table]
+    return (_search if len(table) <= EXACT_UP_TO else _grow)(costs, ties, size)[1]
+
+
+def _search(costs: list[list[int]], ties: list[int], size: int) -> tuple[int, tuple[int, ...]]:
+    best = _grow(costs, ties, size)
+
+    def extend(chosen: tuple[int, ...], cost: int, prices: list[int]) -> None:
+        """`prices` are what each GPU would add."""
+        nonlocal best
+        for position in range(chosen[-1] + 1 if chosen else 0, len(costs) - size + len(chosen) + 1):
+            total = cost + prices[position]
+            if len(chosen) + 1 == size:
+                best = min(best, (total, (*chosen, position)))
+            elif total < best[0]:
+                extend((*chosen, position), total, list(map(int.__add__, prices, costs[position])))
+
+    extend((), 0, ties)
+    return best
+
+
+def _grow(costs: list[list[int]], ties: list[int], size: int) -> tuple[int, tuple[int, ...]]:
+    """From each GPU in turn, always adding the cheapest."""
+
+    def grown(position: int) -> tuple[int, tuple[int, ...]]:
+        chosen, cost, prices = list[int](), 0, dict(enumerate(ties))
+        while len(chosen) < size:
+            position = min(prices, key=prices.__getitem__) if chosen else position
+            chosen.append(position)
+            cost += prices.pop(position)
+            prices = {other: price + costs[position][other] for other, price in prices.items()}
+        return cost, tuple(sorted(chosen))
+
+    return min(map(grown, range(len(costs))))

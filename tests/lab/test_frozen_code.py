@@ -1,0 +1,58 @@
+"""`--snapshot`, and what is said without it."""
+
+import time
+
+import pytest
+
+from gpucoord.nodes.payload import preflight
+from tests.support.waiting import eventually
+
+MAIN = "import lib; print(lib.VERSION, open('../data/set').read()); open('result', 'w').close()"
+
+
+@pytest.fixture
+def repo(lab):
+    """The one GPU is busy until `finish`."""
+    lab.boot(n1=1).serve().hold()
+    files = {"exp/main.py": MAIN, "lib.py": "VERSION = 'old'", "pyproject.toml": "", "gone": "", "data/set": "data"}
+    for name, text in (files | {".gitignore": "data/\n__pycache__/\n"}).items():
+        (lab.project / name).parent.mkdir(exist_ok=True)
+        (lab.project / name).write_text(text)
+    lab.run("sh", "-c", "git init -q && git add lib.py gone && rm gone")
+    return lab
+
+
+def test_a_queued_job_runs_the_code_as_it_was_with_its_data_and_its_output_is_easy_to_find(repo):
+    there = {"cwd": repo.project / "exp"}
+    result = repo.gpu("run", "-d", "--snapshot", "--", "python", str(repo.project / "exp/main.py"), **there)
+    assert f"{repo.project}/.gpu/2" in result.stderr
+    (repo.project / "lib.py").write_text("VERSION = 'new'")
+    (repo.project / "exp/main.py").unlink()
+    repo.finish()
+    assert repo.gpu("logs", "2", "-f").stdout == "old data\n"
+    assert (repo.project / ".gpu/2/exp/result").exists()
+    assert (repo.project / ".gpu/2/data").is_symlink()
+    assert ".gpu" not in repo.run("git", "status", "--porcelain").stdout
+    assert repo.lease("2")["code_changed"] is None
+
+
+def test_without_it_a_change_is_said(repo):
+    changed, submitted = repo.detach("run", "true"), time.time()
+    eventually(lambda: time.time() - submitted > preflight.AT_ONCE_S)
+    (repo.project / "lib.py").write_text("VERSION = 'new'")
+    (repo.project / "data/set").write_text("more")
+    unchanged = repo.detach("run", "true")
+    repo.finish()
+    repo.gpu("wait", changed, unchanged)
+    assert "changed between submission and start: lib.py." in repo.gpu("show", changed).stdout
+    assert repo.lease(unchanged)["code_changed"] is None
+
+
+def test_what_cannot_be_frozen_is_refused_and_leaves_no_copy(repo):
+    assert "git init" in repo.gpu("run", "--snapshot", "true", cwd=repo.nodes["n1"].home, code=2).stderr
+    assert "no command" in repo.gpu("run", "--snapshot", "no-such-program", code=2).stderr
+    repo.gpu("run", "--snapshot", "--dry-run", "true")
+    with (repo.project / "weights.pt").open("w") as file:
+        file.truncate(300 * 2**20)
+    assert "weights.pt (300M)" in repo.gpu("run", "--snapshot", "true", code=2).stderr
+    assert [path.name for path in (repo.project / ".gpu").iterdir()] == [".gitignore"]
