@@ -22,6 +22,7 @@ def test_every_figure_is_read(lab, probe):
     assert (node["gpus"][0]["state"], node["gpus"][0]["processes"][0]["pid"]) == ("free", desktop.pid)
     me = getpass.getuser()
     assert node["gpus"][1] == {
+        "mig_of": None,
         "index": 1,
         "uuid": lab.nodes["n1"].uuids[1],
         "name": "NVIDIA A100-SXM4-80GB",

@@ -18,7 +18,7 @@ dist.destroy_process_group()
 """
 RAY = """
 import os, ray
-ray.init(address="local", num_cpus=2, num_gpus=len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")), include_dashboard=False,
+ray.init(address="local", num_cpus=2, num_gpus=2, include_dashboard=False,
          object_store_memory=10**8, _node_ip_address="127.0.0.1")
 @ray.remote(num_gpus=1)
 class Worker:

@@ -177,3 +177,13 @@ def test_a_ledger_with_messages_opens_whole(path):
         assert (failed.lease["exit_code"], down.event, list(ledger.mail.raised)) == (3, "node_down", list(down.alarms))
         assert [letter.message.id for letter in ledger.mail.waiting(inbox("ann", True))] == [failed.id, down.id]
         assert (ledger.mail.standings[hook.destination].problem, len(ledger.batch(1))) == ("HTTP 500", 2)
+
+
+def test_a_ledger_with_workloads_opens_whole(path):
+    restore(path, "ledger-5.sql")
+    with open_database(path, "here") as db:
+        ledger = Ledger(db)
+        sweep, member, ranks = ledger.live.values()
+        assert (dict(+ledger.tally(sweep).counts), ledger.tally(sweep).unmade) == ({"failed": 1, "running": 1}, 8)
+        assert (member.label, member.request.share_mib, member.part) == ("1.1", 10240, 0.125)
+        assert (ranks.nodes, ranks.vacated, ranks.setback, ranks.exit_code) == (("n1", "n2"), ("n1",), "exited", 3)

@@ -81,7 +81,8 @@ class Gate:
         path, rank = files.job_path(member[0] if member else token, self.node), 0
         job = files.read_json(path)
         if job is None and not (shell and self._is_own):
-            raise ValueError(f"its job file is not on {self.node}")
+            has_run = os.path.lexists(files.started_path(token))
+            raise ValueError("it has been started before" if has_run else f"its job file is not on {self.node}")
         job = job or {}
         if ("sweep" in job, "peers" in job) != (bool(member), bool(ranks)):
             raise ValueError("its job file is for another kind of lease")

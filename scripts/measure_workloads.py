@@ -1,0 +1,65 @@
+"""A large sweep's cost to a real coordinator, and the cost of choosing GPUs by their links."""
+
+import compileall
+import random
+import statistics
+import sys
+import tempfile
+import time
+from itertools import combinations
+from pathlib import Path
+
+import gpucoord
+from gpucoord.model.reading import GpuReading
+from gpucoord.model.snapshot import Gpu, GpuState
+from gpucoord.policy.topology import best_connected
+from scripts.measure_lab import BIN, median_seconds
+from scripts.targets import report
+from tests.support.cluster import Cluster
+from tests.support.nvml import build_nvml
+from tests.support.waiting import eventually
+
+NODES, GPUS, MEMBERS = 2, 8, 10_000
+LINKS = ["NV1", "NV2", "PIX", "PHB", "NODE", "SYS"]
+
+
+def status_s(lab):
+    return median_seconds({"gpu": ([BIN / "gpu", "status"], lab.env)})["gpu"]
+
+
+def choice_ms(seed):
+    """The worst case: 8 of 16 GPUs, with links at random, and nothing cached."""
+    dice, links = random.Random(seed), [["X"] * 16 for _ in range(16)]
+    for one, other in combinations(range(16), 2):
+        links[one][other] = links[other][one] = dice.choice(LINKS)
+    pool = [Gpu(GpuReading(index, links=tuple(row)), GpuState.FREE) for index, row in enumerate(links)]
+    began = time.perf_counter()
+    best_connected(pool, 8)
+    return (time.perf_counter() - began) * 1000
+
+
+def main():
+    compileall.compile_dir(Path(gpucoord.__file__).parent, quiet=1)
+    with tempfile.TemporaryDirectory() as folder, Cluster(sys.executable, build_nvml(folder)) as lab:
+        lab.boot(**{f"node{number}": GPUS for number in range(1, NODES + 1)})
+        lab.gpu("init", *lab.nodes)
+        before, began = status_s(lab), time.perf_counter()
+        sweep = lab.detach("run", "--array", f"1-{MEMBERS}", "--", "sleep", "3600")
+        accepted = time.perf_counter() - began
+        eventually(lambda: lab.lease(sweep)["sweep"]["states"]["running"] == NODES * GPUS)
+        during = status_s(lab)
+
+    print(
+        f"{NODES} nodes of {GPUS} GPUs: gpu status {before * 1000:.0f} ms, and {during * 1000:.0f} ms under the sweep\n"
+    )
+    return report(
+        [
+            (f"gpu run -d of {MEMBERS} members, s", accepted, 2),
+            ("gpu status, under it / with no lease", during / before, 1.5),
+            ("best 8 of 16 GPUs, ms", statistics.median(map(choice_ms, range(21))), 50),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
