@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import signal
+import time
 from typing import Any
 
 from gpucoord.cli.interrupts import Interrupted, on_interrupt, raise_on_interrupt, withdrawn_if_interrupted
@@ -18,6 +19,8 @@ from gpucoord.client.tracker import Tracker
 from gpucoord.client.tunnel import tunnel_to
 from gpucoord.model.errors import GpuError
 from gpucoord.nodes.payload import wire
+
+CTRL_C_S = 60
 
 
 def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
@@ -52,6 +55,8 @@ def _follow_each_start(tracker: Tracker, keyboard: Keyboard) -> tuple[list[int],
                 return received, record
             if received:
                 raise Interrupted(received[0])
+            if tracker.lease.get("restart") and time.monotonic() - keyboard.ctrl_c_at < CTRL_C_S:
+                raise Interrupted(signal.SIGINT)  # it caught the key, and exited with a code of its own
             say(f"lease {tracker.id} {describe.cut_short(tracker.lease)}, and starts again when there is room")
             tracker.wait_for_restart(record["attempt"])
         if not tracker.lease["gpus"] or tracker.files["attempt"] == record["attempt"]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import select
 import signal
@@ -27,7 +28,7 @@ class Keyboard:
         # In a pipeline the terminal is also the next command's, so its mode is left alone.
         self._raw = self._on_terminal[0] and self._on_terminal[1]
         self._file_offset = os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(os.fstat(0).st_mode) else None
-        self.saw_ctrl_c = False
+        self.saw_ctrl_c, self.ctrl_c_at = False, -math.inf
         self._saved_mode: list[Any] | None = None
         self._link: Errand | None = None
         self._sending = threading.Lock()
@@ -85,7 +86,8 @@ class Keyboard:
             if not data and (self._raw or not os.isatty(0)):
                 break
             sent += len(data)
-            self.saw_ctrl_c = self._raw and (self.saw_ctrl_c or CTRL_C in data)
+            if self._raw and CTRL_C in data:
+                self.saw_ctrl_c, self.ctrl_c_at = True, time.monotonic()
             if not self._send(wire.INPUT, data or CTRL_D) and self._raw and CTRL_C in data:
                 os.kill(os.getpid(), signal.SIGINT)  # with the link down, the key must still do something
         self._send(wire.END_OF_INPUT)

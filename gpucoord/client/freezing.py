@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -101,13 +102,18 @@ class Tree:
     def _moved_to(self, copy: Path) -> Job:
         """Whole paths into the tree, and an editable install of it, would lead back to the live code."""
         files, job = {str(self.root / name): str(copy / name) for name in self._files}, self._job
+        inside = rf"(?<![\w./-]){re.escape(str(self.root))}/[^\s'\";:,&|)]+"
+
+        def moved(path: re.Match[str]) -> str:
+            return files.get(os.path.normpath(path[0]), path[0])
+
         search = [Path(each) for each in job.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(":") if each]
         search = [copy / each.relative_to(self.root) if each.is_relative_to(self.root) else each for each in search]
         if any((copy / name).exists() for name in ("pyproject.toml", "setup.py")):
             search.append(copy / "src" if (copy / "src").is_dir() else copy)
         return replace(
             job,
-            command=[files.get(word, word) for word in job.command or ()],
+            command=[files.get(os.path.normpath(word)) or re.sub(inside, moved, word) for word in job.command or ()],
             chdir=str(copy / self._directory.relative_to(self.root)),
             env=job.env | ({"PYTHONPATH": ":".join(map(str, search))} if search else {}),
         )

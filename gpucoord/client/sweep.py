@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from gpucoord.model import members
@@ -14,8 +15,9 @@ from gpucoord.nodes.payload.grid import PLACEHOLDER, variable_of
 from gpucoord.nodes.payload.procs import SHELLS
 
 # Outside a grid, braces are usually awk's or Python's. Only an argument that is nothing else is taken for a slip.
-LONE_PLACEHOLDER = re.compile(r"((?:[\w.-]+=)?)\{(\{?)([A-Za-z_]\w*)\}?\}", re.ASCII)
+LONE_PLACEHOLDER = re.compile(r"(?:[\w.-]+=)?\{([A-Za-z_]\w*)\}", re.ASCII)
 INERT = re.compile(r"[\w.+:/@%=-]+", re.ASCII)  # to a shell, quoted or not
+TAKE_A_SCRIPT = (*SHELLS, "ash", "mksh", "yash", "su", "runuser", "script", "flock")
 RUN_A_SHELL = ("ssh", "eval", "watch")
 
 
@@ -26,15 +28,14 @@ class Sweep:
     for_nodes: dict[str, Any]
 
 
-def read_sweep(array: str | None, settings: Sequence[str], command: list[str]) -> tuple[Sweep | None, list[str]]:
-    """The sweep, if it is one, and the command as nodes should get it."""
+def read_sweep(array: str | None, settings: Sequence[str], command: list[str]) -> Sweep | None:
     params = _read_params(settings)
     if params:
         _check_placeholders(command, params)
     else:
-        command = [_without_params(word, is_filled=array is not None) for word in command]
+        _check_no_placeholder(command)
     if array is None and not params:
-        return None, command
+        return None
     indexes, percent, limit = (array or "").partition("%")
     if percent and not re.fullmatch(r" *[0-9]{1,9} *", limit):
         raise BadRequest(f"--array {excerpt(array or '')!r}: after % comes how many may run at once, as in 0-99%8")
@@ -43,7 +44,7 @@ def read_sweep(array: str | None, settings: Sequence[str], command: list[str]) -
     members.check_size(size)
     numbers = f"0-{size - 1}" if params else indexes.replace(" ", "")
     grid = {"members": for_nodes(numbers), "array": has_axis and for_nodes(indexes), "params": list(params.items())}
-    return Sweep(numbers, int(limit) if percent else None, grid), command
+    return Sweep(numbers, int(limit) if percent else None, grid)
 
 
 def for_nodes(numbers: str) -> list[list[int]]:
@@ -66,12 +67,16 @@ def _read_params(settings: Sequence[str]) -> dict[str, list[str]]:
     return params
 
 
-def _without_params(word: str, is_filled: bool) -> str:
-    match = LONE_PLACEHOLDER.fullmatch(word)
-    if match and word == f"{match[1]}{{{match[3]}}}":
-        raise _unknown(match[3], ())
-    is_escape = match and word == f"{match[1]}{{{{{match[3]}}}}}"
-    return f"{match[1]}{{{match[3]}}}" if match and is_escape and not is_filled else word
+def _check_no_placeholder(command: list[str]) -> None:
+    for before, word in pairwise(["", *command]):
+        match = LONE_PLACEHOLDER.fullmatch(word)
+        if match and before == "-I":  # xargs, or parallel, fills it in
+            return
+        if match:
+            raise BadRequest(
+                f"the command has {{{match[1]}}}, and no --param {match[1]}: add --param {match[1]}=A,B. "
+                "If the braces are the program's own, put the command in sh -c '...'"
+            )
 
 
 def _check_placeholders(command: list[str], params: dict[str, list[str]]) -> None:
@@ -97,7 +102,7 @@ def _is_read_by_a_shell(command: list[str], position: int) -> bool:
     programs = [os.path.basename(word) for word in command[:position]]
     if any(program in RUN_A_SHELL for program in programs):
         return True
-    is_in_shell = any(program in (*SHELLS, "su", "runuser", "script", "flock") for program in programs)
+    is_in_shell = any(program in TAKE_A_SCRIPT for program in programs)
     flags = [at for at, word in enumerate(command[:position]) if re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*|--command", word)]
     return is_in_shell and any(_are_options(command[at + 1 : position]) for at in flags)
 
@@ -109,8 +114,7 @@ def _are_options(words: list[str]) -> bool:
 
 
 def _unknown(name: str, known: Sequence[str]) -> BadRequest:
-    there = f" (there is {commas(known)})" * bool(known)
     return BadRequest(
-        f"the command has {{{name}}}, and no --param {name}{there}: add --param {name}=A,B, "
+        f"the command has {{{name}}}, and no --param {name} (there is {commas(known)}): add --param {name}=A,B, "
         f"or write {{{{{name}}}}} to pass {{{name}}} on as it is"
     )

@@ -232,7 +232,8 @@ class Coordinator:
         self.fleet.before_reboot = {each for each in self.fleet.before_reboot if each[0] in live}
         for lease_id, attempt, node in self.fleet.before_reboot:
             lease = live[lease_id]
-            if lease.attempt == attempt and self.gates.trouble(lease.runs_as, node):
+            # Only its gate can clear the way for a restart.
+            if lease.attempt == attempt and not lease.request.restart and self.gates.trouble(lease.runs_as, node):
                 lost = Report(lease.token, attempt, Outcome.LOST, now, detail="the node rebooted")
                 self._reports[lease.report_key(node)] = lost
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from gpucoord.model.lease import Lease
 from gpucoord.model.request import Kind
-from gpucoord.model.snapshot import Gpu, Node
+from gpucoord.model.snapshot import Gpu, GpuState, Node
 from gpucoord.policy import sharing, topology
 from gpucoord.policy.placement import Spot, by_model, is_adoptable, wanted
 from gpucoord.policy.room import Room
@@ -49,6 +49,8 @@ def spare_for(room: Room, share: Lease, gpu: Gpu, node: Node) -> int:
     sharers = room.sharers.get(gpu.uuid, ())
     if not gpu.in_service or (gpu.uuid in room.taken and not sharers):
         return 0
+    if not sharers and gpu.state is GpuState.FREE:  # all of it, as a whole lease would have, a desktop's part too
+        return gpu.reading.memory_total_mib or 0
     if not share.request.gpu_ids and sharing.has_unleased_work(gpu, sharers, node, room.now):
         return 0
     return sharing.spare_mib(gpu, sharers, node, room.snapshot, room.now)

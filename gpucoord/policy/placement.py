@@ -25,11 +25,14 @@ class Spot:
 
 def candidates(request: Request, nodes: Sequence[Node]) -> list[Node]:
     """The nodes that are allowed and large enough, whatever is on them now."""
-    return [
+    found = [
         node
         for node in allowed(request, nodes)
         if pools(request, node) and (node.has_tmux or not request.kind.has_session)
     ]
+    if request.node_count > 1:  # one machine may be in the config under two names
+        return list({node.gpus[0].uuid or node.name: node for node in reversed(found)}.values())[::-1]
+    return found
 
 
 def wanted(request: Request, node: Node) -> list[Gpu]:

@@ -23,7 +23,7 @@ def advance(lease: Lease, snapshot: Snapshot, now: float) -> Change | None:
     elif reports and (change := ranks.hold_together(lease, reports, snapshot)):
         return change
     if lease.state is not State.RUNNING:
-        return None
+        return ranks.give_up_start(lease, now)
     flight = restarts.leave_failed_gpu(lease, snapshot, now) if lease.request.restart else None
     return flight or _follow_clock(lease, snapshot, now)
 

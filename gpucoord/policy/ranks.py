@@ -9,6 +9,7 @@ from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import NodeState, Snapshot
 from gpucoord.policy import steps
 
+START_S = 90
 ON_REQUEST = (Outcome.STOPPED, Outcome.PREEMPTED)
 
 
@@ -20,7 +21,7 @@ def verdict(lease: Lease, reports: Mapping[str, Report]) -> Report | None:
     if not set(lease.nodes) <= {*ends, *lease.vacated}:
         return None
     report = _decisive(lease, ends)
-    if lease.setback:
+    if lease.setback and report.outcome is not Outcome.TIMED_OUT:
         report = replace(report, outcome=lease.setback, exit_code=lease.exit_code, signal=lease.signal)
         report = replace(report, detail=lease.reason)
     return replace(
@@ -44,6 +45,13 @@ def hold_together(lease: Lease, reports: Mapping[str, Report], snapshot: Snapsho
     return steps.set_back(replace(lease, exit_code=report.exit_code, signal=report.signal), outcome, reason)
 
 
+def give_up_start(lease: Lease, now: float) -> Change | None:
+    """Nothing runs before all are ready, so one silent node need not keep the others' GPUs."""
+    if lease.state is State.STARTING and len(lease.nodes) > 1 and now >= (lease.started_at or 0) + START_S:
+        return steps.set_back(lease, Outcome.UNSTARTED, "not all its nodes got ready in time")
+    return None
+
+
 def _ends(reports: Mapping[str, Report]) -> dict[str, Report]:
     return {node: report for node, report in reports.items() if report.outcome is not Outcome.RUNNING}
 
@@ -57,8 +65,13 @@ def _decisive(lease: Lease, ends: Mapping[str, Report]) -> Report:
 
     def order(node: str) -> tuple[bool, bool, bool, float]:
         report = ends[node]
-        is_as_asked = lease.state is State.STOPPING and report.outcome in ON_REQUEST
-        return not is_as_asked, _is_success(lease, report), report.outcome is not Outcome.LOST, report.at
+        is_as_asked = lease.state is State.STOPPING and not lease.setback and report.outcome in ON_REQUEST
+        return (
+            not is_as_asked,
+            _is_success(lease, report),
+            report.outcome not in (Outcome.LOST, Outcome.TIMED_OUT),
+            report.at,
+        )
 
     node = min(ends, key=order)
     report = ends[node]

@@ -8,10 +8,11 @@ from gpucoord.model.orders import Change
 from gpucoord.model.request import MOST_STARTS, Kind
 from gpucoord.model.snapshot import Gpu, Node, Snapshot
 from gpucoord.policy import steps
+from gpucoord.policy.fitting import spare_for
 from gpucoord.policy.incidents import is_strangers
 from gpucoord.policy.placement import first_alike, pools
 from gpucoord.policy.room import Hold, Room
-from gpucoord.policy.sharing import has_unleased_work
+from gpucoord.policy.sharing import claim_of, has_unleased_work
 
 HARM = {grounds: number for number, grounds in enumerate(Reclaim)}
 
@@ -92,6 +93,8 @@ class Reclaimer:
             staying = {
                 each.id: each for each in holders if each.id not in self._leaving and each.id not in self._doomed
             }
+            if waiter.request.share_mib and gpu.uuid in room.sharers:
+                staying = self._in_the_way_of_share(waiter, gpu, node, staying, grounds)
             if not holders:
                 coming += [gpu.uuid] * room.is_clearing(gpu)
             elif self._would_clear(gpu, holders, node) and all(self._grounds.get(each) in grounds for each in staying):
@@ -103,8 +106,30 @@ class Reclaimer:
             return None
         victims = tuple(leases[each] for number in picks for each in preferred[number])
         uuids = [*(uuid for number in picks for uuid in yields[preferred[number]]), *coming][: waiter.request.gpus]
-        due = (self._due(holder) for uuid in uuids for holder in room.holders(uuid))
+        due = (
+            self._due(holder)
+            for uuid in uuids
+            for holder in room.holders(uuid)
+            if holder in victims or holder.id in self._doomed
+        )
         return Hold(waiter, frozenset(uuids), max(due, default=room.now) + self._policy.kill_after, victims=victims)
+
+    def _in_the_way_of_share(
+        self, waiter: Lease, gpu: Gpu, node: Node, staying: dict[int, Lease], grounds: tuple[Reclaim, ...]
+    ) -> dict[int, Lease]:
+        """The fewest of a GPU's shares whose going leaves room for it. All of them, if no fewer would."""
+        room, left = self._room, dict(staying)
+        yielding = [each for each in staying.values() if self._grounds.get(each.id) in grounds]
+        yielding.sort(
+            key=lambda each: (each.id not in self._warned, -claim_of(each, gpu, node, room.now), self._harm(each))
+        )
+        going = (each for each in room.sharers[gpu.uuid] if each.id not in staying)
+        spare = spare_for(room, waiter, gpu, node) + sum(claim_of(each, gpu, node, room.now) for each in going)
+        while spare < (waiter.request.share_mib or 0):
+            if not yielding:
+                return staying
+            spare += claim_of(left.pop(yielding.pop(0).id), gpu, node, room.now)
+        return {number: lease for number, lease in staying.items() if number not in left}
 
     def _would_clear(self, gpu: Gpu, holders: list[Lease], node: Node) -> bool:
         if any(each.runs_as and node.access(each.account).closed for each in holders):  # no order could reach it

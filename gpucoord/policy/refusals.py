@@ -61,7 +61,7 @@ def _of_number(request: Request, nodes: Sequence[Node]) -> tuple[str, str]:
         indexes = [gpu.index for gpu in wanted(any_ids, largest)]
         missing = commas(index for index in request.gpu_ids if index not in indexes)
         return f"there is no GPU {missing} to lease", f"{largest.name} has {commas(indexes) or 'none that would do'}"
-    if fitting := Counter(pool[0].reading.name for node in nodes for pool in pools(request, node)):
+    if fitting := Counter(pool[0].reading.name for node in candidates(request, nodes) for pool in pools(request, node)):
         cause = f"there are not {request.node_count} nodes with {count(request.gpus, 'GPU')} of one model"
         return cause, f"the most is --nodes {max(fitting.values())}"
     sizes = {node.name: Counter(gpu.reading.name for gpu in wanted(request, node)) for node in nodes}

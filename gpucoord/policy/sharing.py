@@ -22,11 +22,14 @@ def used_by(lease: Lease, gpu: Gpu, node: Node, now: float) -> int:
     return sum(process.memory_mib or 0 for process in gpu.work if has_started(lease, process, node, now))
 
 
+def claim_of(lease: Lease, gpu: Gpu, node: Node, now: float) -> int:
+    return max(used_by(lease, gpu, node, now), lease.request.share_mib or 0)
+
+
 def spare_mib(gpu: Gpu, sharers: Sequence[Lease], node: Node, snapshot: Snapshot, now: float) -> int:
     """Each share counts as the larger of what it declared and what it uses. Memory that is nobody's counts on top."""
-    used = [used_by(lease, gpu, node, now) for lease in sharers]
-    claimed = sum(max(mib, lease.request.share_mib or 0) for mib, lease in zip(used, sharers, strict=True))
-    rest = (gpu.reading.memory_used_mib or 0) - sum(used)
+    claimed = sum(claim_of(lease, gpu, node, now) for lease in sharers)
+    rest = (gpu.reading.memory_used_mib or 0) - sum(used_by(lease, gpu, node, now) for lease in sharers)
     return (gpu.reading.memory_total_mib or 0) - claimed - rest * (rest > snapshot.policy.ignore_memory)
 
 

@@ -88,3 +88,11 @@ def test_it_does_not_come_back_beside_a_copy_that_outlived_its_supervisor(quick)
     os.kill(supervisor_of(first), signal.SIGKILL)
     assert "may still be running" in quick.reaches(lease, "lost")["reason"]
     assert (starts(quick, 1), is_running(first)) == ([first], True)
+
+
+def test_ctrl_c_ends_it_for_good_whatever_it_exits_with(cluster):
+    terminal = cluster.terminal()
+    terminal.type("gpu run --restart -- sh -c 'trap \"exit 1\" INT; echo rea''dy; sleep 600'")
+    terminal.shows("ready")
+    terminal.press("C-c")
+    cluster.reaches("1", "released")

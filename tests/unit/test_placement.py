@@ -240,3 +240,23 @@ def test_preemptible_work_gives_way_on_every_node_or_on_none():
 def test_two_servers_never_get_one_port_of_one_node():
     nodes = [machine("n", "aa"), machine("m", "aa")]
     assert places(nodes, *(queued(number, port=8888) for number in (1, 2, 3))) == {1: ["n0"], 2: ["m0"]}
+
+
+def test_one_machine_under_two_names_is_not_two_nodes():
+    twins = [machine("n", "aa"), replace(machine("n", "aa"), name="twin")]
+    assert places(twins, queued(1, node_count=2)) == {}
+    with pytest.raises(BadRequest, match="--nodes 1"):
+        check_possible(queued(1, node_count=2).request, twins)
+
+
+def test_a_share_that_was_accepted_fits_on_a_free_gpu_whatever_its_desktop_holds():
+    assert places([machine("n", "a", work={0: [Process(9, "G", "Xorg", "root", 800)]})], share(1, 80)) == {1: ["n0"]}
+
+
+def test_only_as_many_preemptible_shares_go_as_a_share_needs():
+    holders = share(1, 10, on=0), share(2, 30, on=0, preemptible=True), share(3, 40, on=0, preemptible=True)
+
+    def victims(gib):
+        return [each.lease.id for each in plan(Snapshot((machine("n", "a"),), (*holders, share(4, gib))), 1).changes]
+
+    assert (victims(35), victims(70), victims(71)) == ([3], [2, 3], [])

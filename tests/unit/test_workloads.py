@@ -22,7 +22,7 @@ from tests.support.builders import node, queued, running
 
 
 def commands(array, params, *command):
-    sweep, command = read_sweep(array, params, list(command))
+    sweep = read_sweep(array, params, list(command))
     members = [number for each in sweep.for_nodes["members"] for number in range(*each)]
     points = [grid.point(json.loads(json.dumps(sweep.for_nodes)), number) for number in members]
     return [(index, *grid.fill(command, values)) for index, values in points]
@@ -65,7 +65,8 @@ def test_mistakes_in_a_sweep_are_named(array, params, command, said):
 
 def test_braces_that_are_somebody_elses_pass_through():
     command = ["sh", "-c", "echo ${HOME} | awk '{print}'; python -c 'f\"{x}\"'", "{}", '{"a": 1}']
-    assert read_sweep(None, [], [*command, "{{x}}"]) == (None, [*command, "{x}"])
+    assert commands("0", [], *command, "{{x}}") == [(0, *command, "{{x}}")]
+    assert read_sweep(None, [], ["xargs", "-I", "{x}", "echo", "{x}"]) is None
     assert commands(None, ["x=a;b"], "sh", "-c", 'echo "$1"', "sh", "{x}")[0][-1] == "a;b"
 
 
@@ -180,6 +181,19 @@ def test_ranks_begin_only_once_all_are_ready_and_a_lost_order_puts_all_back():
     assert verbs(stopping) == [("a", "stop"), ("b", "stop")]
     again = after(stopping.lease, a="stopped", b="unstarted").lease
     assert (again.state, again.gpus, again.request.attended) == (State.QUEUED, (), True)
+
+
+def test_a_node_that_never_gets_ready_does_not_keep_the_others():
+    nodes = (node("a", "."), node("b", "?", state=NodeState.UNREACHABLE))
+    stopping = after(pair(), 100, nodes, a="running").lease
+    waiting = after(stopping, 101, nodes, a="stopped").lease
+    assert [slot.node for slot in waiting.held_gpus] == ["b"]
+    assert after(waiting, b="unstarted").lease.state is State.QUEUED
+
+
+def test_a_time_limit_on_one_rank_is_final_though_another_crashed_first():
+    stopping = after(pair(restart=True).confirm_start(), a=1, b="running").lease
+    assert after(stopping, a=1, b="timed_out").lease.state is State.EXPIRED
 
 
 def test_the_first_failure_is_the_verdict_and_a_rank_that_finishes_early_is_none():

@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         raise BadRequest("there is no command to run: write it after --, as in `gpu run -- python train.py`")
     if args.json and not (args.detach or args.dry_run):
         raise BadRequest("--json goes with -d or --dry-run: in the foreground, the output is the job's")
-    sweep, command = read_sweep(args.array, args.param, command)
+    sweep = read_sweep(args.array, args.param, command)
     keyboard = None if args.detach or sweep else Keyboard()
     job = Job(
         command,

@@ -30,4 +30,6 @@ def point(sweep: dict[str, Any], member: int) -> tuple[int, dict[str, str]]:
 
 def fill(command: list[str], values: dict[str, str]) -> list[str]:
     """Word by word and in one pass, so that a value is never split, or filled in itself."""
+    if not values:
+        return command
     return [PLACEHOLDER.sub(lambda m: f"{{{m[1]}}}" if m[1] else values.get(m[2], m[0]), word) for word in command]
