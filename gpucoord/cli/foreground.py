@@ -7,6 +7,7 @@ import signal
 import time
 from typing import Any
 
+from gpucoord.cli.inbox import dismiss_notices
 from gpucoord.cli.interrupts import Interrupted, on_interrupt, raise_on_interrupt, withdrawn_if_interrupted
 from gpucoord.cli.keyboard import Keyboard
 from gpucoord.cli.requesting import exit_code_of
@@ -33,6 +34,10 @@ def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     # As a shell would, tell of a crash or the OOM killer, and not of a Ctrl-C.
     if tracker.ended and (tracker.lease["reason"] or tracker.lease["signal"] not in (None, signal.SIGINT)):
         say(f"lease {tracker.id} {describe.ending(tracker.lease)}")
+    if len(tracker.nodes) > 1 and tracker.state == "failed":
+        say(f"that was only rank 0's output: `gpu logs {tracker.id}` has every node's")
+    if tracker.lease.get("restarts"):
+        dismiss_notices([tracker.id])
     if record.get("exit_code") is None or (len(tracker.nodes) > 1 and not (received or keyboard.saw_ctrl_c)):
         return exit_code_of(tracker.lease)
     keyboard.consume(record["input_read"])

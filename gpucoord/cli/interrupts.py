@@ -56,5 +56,8 @@ def withdrawn_if_interrupted(tracker: Tracker) -> Iterator[None]:
     except Interrupted:
         with contextlib.suppress(GpuError):
             tracker.release()
-            say(f"lease {tracker.id} withdrawn")
+            if tracker.is_sweep:
+                say(f"sweep {tracker.id} released; `gpu retry {tracker.id}` runs the members that did not complete")
+            else:
+                say(f"lease {tracker.id} withdrawn")
         raise

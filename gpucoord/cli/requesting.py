@@ -11,6 +11,7 @@ from gpucoord.client.submission import Submission
 from gpucoord.client.tracker import Tracker
 from gpucoord.client.tunnel import ssh_line
 from gpucoord.model.errors import GpuError, NoRoom
+from gpucoord.model.members import numbers
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.text import count, printable
 from gpucoord.model.units import format_duration, format_size
@@ -20,9 +21,13 @@ def report_dry_run(submission: Submission, as_json: bool) -> int:
     outlook, start_at = submission.preview(with_advice=True), submission.request.start_at
     gpus, offers = outlook["spots"][0] if outlook["spots"] else [], outlook.get("offers", [])
     lease = outlook.get("lease") or {"position": None, "eta": None}
+    members = submission.request.members
     if as_json:
         prospect = {key: None if gpus else lease[key] for key in ("eta", "position")}
-        print_json({"starts_now": bool(gpus), "gpus": gpus, "reason": outlook["reason"], **prospect, "offers": offers})
+        print_json(
+            {"starts_now": bool(gpus), "gpus": gpus, "reason": outlook["reason"], **prospect, "offers": offers}
+            | ({"members": len(numbers(members))} if members else {})
+        )
     elif gpus:
         print(printable(f"would start now on {describe.place(gpus)}"))
     elif start_at:
@@ -49,9 +54,7 @@ def submit(submission: Submission) -> Tracker:
         times = count(submission.outlook["restart_limit"], "time")
         say(f"it is restarted after a crash or a lost node, and moved off a failed GPU, up to {times} in a row")
     if request.snapshot:
-        from gpucoord.client.freezing import name_after
-
-        say(f"it runs in a frozen copy, where its new files go too: {name_after(tracker.id, request.snapshot)}")
+        say(f"it runs in a frozen copy, where its new files go too: {request.snapshot}")
     return tracker
 
 

@@ -2,6 +2,7 @@
 
 import time
 
+from gpucoord.cli.inbox import dismiss_notices
 from gpucoord.cli.interrupts import withdrawn_if_interrupted
 from gpucoord.cli.requesting import exit_code_of
 from gpucoord.cli.terminal import say
@@ -26,4 +27,5 @@ def stay_with_sweep(tracker: Tracker) -> int:
     say(f"sweep {tracker.id} {describe.ending(tracker.lease)}: {describe.progress(tracker.lease)}")
     if tracker.state == "failed":
         say(f"`gpu show {tracker.id}` lists those that failed, and `gpu retry {tracker.id}` runs them again")
+    dismiss_notices([tracker.id])
     return exit_code_of(tracker.lease)

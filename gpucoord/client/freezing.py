@@ -49,7 +49,7 @@ class Tree:
         try:
             (self.root / FOLDER).mkdir(exist_ok=True)
             (self.root / FOLDER / ".gitignore").write_text("*\n")
-            copy = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.root / FOLDER))
+            copy = Path(tempfile.mkdtemp(prefix=time.strftime("%m%d-%H%M-"), dir=self.root / FOLDER))
         except OSError as error:
             raise GpuError(f"cannot make a snapshot in {self.root / FOLDER}: {error.strerror}") from None
         try:
@@ -117,15 +117,6 @@ class Tree:
             chdir=str(copy / self._directory.relative_to(self.root)),
             env=job.env | ({"PYTHONPATH": ":".join(map(str, search))} if search else {}),
         )
-
-
-def name_after(lease_id: str, copy: str) -> str:
-    """Returns the shortest way to it: a link that has its lease's id, if that could be made."""
-    link = Path(copy).with_name(lease_id)
-    with contextlib.suppress(OSError):
-        link.symlink_to(Path(copy).name)
-        return str(link)
-    return copy
 
 
 def _git(directory: Path, *words: str) -> bytes:

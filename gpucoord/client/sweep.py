@@ -3,15 +3,16 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from gpucoord.model import members
 from gpucoord.model.errors import BadRequest
-from gpucoord.model.text import commas, excerpt
-from gpucoord.nodes.payload.grid import PLACEHOLDER, variable_of
+from gpucoord.model.text import commas, count, excerpt
+from gpucoord.nodes.payload.grid import PLACEHOLDER, fill, point, variable_of
 from gpucoord.nodes.payload.procs import SHELLS
 
 # Outside a grid, braces are usually awk's or Python's. Only an argument that is nothing else is taken for a slip.
@@ -27,11 +28,17 @@ class Sweep:
     at_once: int | None
     for_nodes: dict[str, Any]
 
+    def describe(self, command: list[str]) -> str:
+        numbers = members.numbers(self.members)
+        index, values = point(self.for_nodes, numbers[0])
+        first = shlex.join([f"GPU_ARRAY_INDEX={index}", *fill(command, values)])
+        return f"it would have {count(len(numbers), 'member')}. The first: {first}"
 
-def read_sweep(array: str | None, settings: Sequence[str], command: list[str]) -> Sweep | None:
+
+def read_sweep(array: str | None, settings: Sequence[str], command: list[str], env: Mapping[str, str]) -> Sweep | None:
     params = _read_params(settings)
     if params:
-        _check_placeholders(command, params)
+        _check_placeholders(command, env, params)
     else:
         _check_no_placeholder(command)
     if array is None and not params:
@@ -39,11 +46,18 @@ def read_sweep(array: str | None, settings: Sequence[str], command: list[str]) -
     indexes, percent, limit = (array or "").partition("%")
     if percent and not re.fullmatch(r" *[0-9]{1,9} *", limit):
         raise BadRequest(f"--array {excerpt(array or '')!r}: after % comes how many may run at once, as in 0-99%8")
+    if percent and not (indexes or params):
+        raise BadRequest("--array has only a limit: put indexes before it, as in 0-99%8, or add --param")
     has_axis = bool(indexes or not params)
     size = math.prod(map(len, params.values())) * (len(members.numbers(indexes)) if has_axis else 1)
     members.check_size(size)
     numbers = f"0-{size - 1}" if params else indexes.replace(" ", "")
-    grid = {"members": for_nodes(numbers), "array": has_axis and for_nodes(indexes), "params": list(params.items())}
+    grid = {
+        "members": for_nodes(numbers),
+        "array": has_axis and for_nodes(indexes),
+        "params": list(params.items()),
+        "env": list(env),
+    }
     return Sweep(numbers, int(limit) if percent else None, grid)
 
 
@@ -75,18 +89,19 @@ def _check_no_placeholder(command: list[str]) -> None:
         if match:
             raise BadRequest(
                 f"the command has {{{match[1]}}}, and no --param {match[1]}: add --param {match[1]}=A,B. "
+                "An --array's index is in the variable GPU_ARRAY_INDEX. "
                 "If the braces are the program's own, put the command in sh -c '...'"
             )
 
 
-def _check_placeholders(command: list[str], params: dict[str, list[str]]) -> None:
+def _check_placeholders(command: list[str], env: Mapping[str, str], params: dict[str, list[str]]) -> None:
     used = set()
-    for position, word in enumerate(command):
+    for position, word in enumerate([*command, *env.values()]):
         for name in filter(None, (match[2] for match in PLACEHOLDER.finditer(word))):
             if name not in params:
                 raise _unknown(name, list(params))
             risky = next((value for value in params[name] if not INERT.fullmatch(value)), None)
-            if risky and _is_read_by_a_shell(command, position):
+            if risky and position < len(command) and _is_read_by_a_shell(command, position):
                 raise BadRequest(
                     f"a shell would read the value {excerpt(risky)!r} of {{{name}}} as code: "
                     f'write "${variable_of(name)}" in its place, within the single quotes around the script'

@@ -26,11 +26,12 @@ TIDY_EVERY_S = 1.0 * HOUR
 
 class BatchSizes(dict[int | None, int]):
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        self._ledger, self.declared = ledger, set[int | None]()
 
     def __missing__(self, batch: int | None) -> int:
         first = self._ledger.lease(batch) if batch else None
         if first and first.request.members:
+            self.declared.add(batch)
             return self.setdefault(batch, len(numbers(first.request.members)))
         return self.setdefault(batch, len(self._ledger.batch(batch)) if batch else 0)
 
@@ -47,7 +48,15 @@ class Newsroom:
         hooks = [hook.destination for hook in self._config.settings.hooks]
         failing = (hook for hook in hooks if mail.standings.get(hook, Standing()).problem)
         long_job = self._config.settings.notices.long_job
-        return Situation(snapshot, self._ledger.live, self._batch_sizes, {*mail.raised, *failing}, long_job, now)
+        return Situation(
+            snapshot,
+            self._ledger.live,
+            self._batch_sizes,
+            {*mail.raised, *failing},
+            long_job,
+            now,
+            self._batch_sizes.declared,
+        )
 
     def in_batch(self, lease: Lease) -> Lease:
         if lease.is_sweep:
@@ -85,7 +94,7 @@ class Newsroom:
         drained = [name for name, drains in self._ledger.drains.items() if WHOLE_NODE in drains]
         sights = list(alarms.look_at_nodes(snapshot, drained, self._keeper))
         if all(node.state is not NodeState.CONNECTING for node in snapshot.nodes):
-            large = {each.batch for each in blocked if self._batch_sizes[each.batch] >= sweeps.SWEEP_SIZE}
+            large = {each.batch for each in blocked if self._batch_sizes[each.batch] >= sweeps.SWEEP_SIZE or each.sweep}
             sights.append(alarms.look_at_queue(blocked if outlook.plan.is_contended else [], large))
         messages = self._alarms.follow(sights, mail.raised, self._config.settings.notices.settle, now)
         known = {alarms.CONTENTION, *(node.name for node in snapshot.nodes)}
@@ -100,7 +109,7 @@ class Newsroom:
             mail.announce([letter for message in messages for letter in self._address(message, now)], raised)
         if abs(now - self._tidied_at) >= TIDY_EVERY_S:
             self._tidied_at = now
-            self._batch_sizes.clear()
+            self._batch_sizes = BatchSizes(self._ledger)
             mail.forget_before(now - INBOX_LIFETIME_S)
 
     def tell_of_failing(self, hook: Hook, standing: Standing, now: float) -> None:
@@ -135,7 +144,9 @@ class Newsroom:
 
     def _summary(self, lease: Lease, ends: Mapping[int, State], is_watched: bool, now: float) -> Message | None:
         """If these `ends` are the last of its sweep."""
-        if not (lease.ended and lease.batch) or self._batch_sizes[lease.batch] < sweeps.SWEEP_SIZE:
+        if not (lease.ended and lease.batch) or (
+            self._batch_sizes[lease.batch] < sweeps.SWEEP_SIZE and not lease.is_sweep
+        ):
             return None
         if any(each.batch == lease.batch and each.id not in ends for each in self._ledger.live.values()):
             return None

@@ -101,11 +101,16 @@ async def again(session: Session, lease: str) -> Json:
     source = session.lease(found.sweep) if found.sweep else found
     if found.is_sweep:
         tally = session.ledger.tally(found)
-        failed = [number for number in tally.numbers if tally.states.get(number, found.state) in FAILURES]
+        undone = (*FAILURES, *[State.RELEASED] * (found.state is State.RELEASED))
+        failed = [number for number in tally.numbers if tally.states.get(number, found.state) in undone]
     else:
         failed = [found.member or 0] * (found.state in FAILURES and found.request.kind is Kind.JOB)
     if not failed:
-        what = "has no failed member" if found.is_sweep else f"is a {found.request.kind}, and {found.state}"
+        what = (
+            "has no failed member"
+            if found.is_sweep
+            else f"is {found.state if found.request.kind is Kind.JOB else 'a reservation'}"
+        )
         raise BadRequest(f"lease {found.label} {what}: only jobs that failed, expired or were lost are retried")
     unmet = tuple(label for label in source.request.after if session.lease(label).state is not State.COMPLETED)
     request = replace(source.request, members=spell(failed) if source.is_sweep else None, after=unmet)

@@ -56,7 +56,7 @@ def play(interactive: bool, with_team: bool) -> None:
 
 def set_up(lab: Lab) -> None:
     lab.add_node("node01", 4)
-    lab.add_node("node02", 4, "NVIDIA H100 80GB HBM3", 81559)
+    lab.add_node("node02", 4)
     lab.add_node("node03", 2, "NVIDIA GeForce RTX 4090", 24564)
     for node in lab.nodes.values():
         (node.driver / "lively").touch()

@@ -97,8 +97,10 @@ def _of_jobs(it: "Request") -> Iterator[str]:
         yield "a sweep, and a job with --after, wait for their turn: leave out --wait and --no-wait"
     if len(it.after) > MOST_AWAITED:
         yield f"--after takes at most {MOST_AWAITED} ids: make those jobs a sweep, which has one"
-    if it.port is not None and not (1024 <= it.port <= 65535 and it.kind.has_session):
-        yield "--port is one from 1024 to 65535, of a job or a shell: it does not go with --export or --adopt"
+    if it.port is not None and not 1024 <= it.port <= 65535:
+        yield "--port is the one that the server listens on, from 1024 to 65535"
+    if it.port and not it.kind.has_session:
+        yield "--port is for a job or a shell: leave out --export and --adopt"
     if it.port and it.members:
         yield "a sweep's members cannot all have one port: leave out --port"
 

@@ -15,7 +15,7 @@ FAILURES = ("failed", "lost", "expired")
 def ranges(text: str) -> list[range]:
     found = []
     for part in text.split(","):
-        match = re.fullmatch(r" *([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)? *", part)
+        match = re.fullmatch(r" *([0-9]{1,9})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,8}))?)? *", part)
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise BadRequest(
                 f"--array {excerpt(text)!r} is not a list of indexes: write it like 0-99, 0-99%8 or 1,3,8-20:2"

@@ -20,5 +20,5 @@ def why_hopeless(awaited: Lease, tallies: Mapping[int, Tally]) -> str | None:
 
 def follow(lease: Lease, awaited: Sequence[Lease], tallies: Mapping[int, Tally], now: float) -> Change | None:
     if why := next(filter(None, (why_hopeless(each, tallies) for each in awaited)), None):
-        return steps.end(lease, State.FAILED, now, f"it was to run after another's success, and {why}")
+        return steps.end(lease, State.FAILED, now, f"--after can no longer be met: {why}")
     return Change(replace(lease, eligible_at=now), "eligible") if all(each.ended for each in awaited) else None

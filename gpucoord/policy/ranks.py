@@ -77,5 +77,5 @@ def _decisive(lease: Lease, ends: Mapping[str, Report]) -> Report:
     report = ends[node]
     if len(lease.nodes) == 1 or _is_success(lease, report):
         return report
-    what = report.detail or ("it failed" if report.outcome is Outcome.EXITED else f"it was {report.outcome}")
+    what = report.detail or ("the first to exit" if report.outcome is Outcome.EXITED else f"it was {report.outcome}")
     return replace(report, detail=f"rank {lease.nodes.index(node)}, on {node}: {what}")

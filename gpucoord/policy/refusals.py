@@ -49,9 +49,15 @@ def _of_kind(request: Request, nodes: Sequence[Node]) -> tuple[str, str] | None:
     if mib <= (largest.memory_total_mib or 0):
         return None
     most = (
-        f"the most is {format_size(largest.memory_total_mib)}" if largest.memory_total_mib else "none reports its size"
+        f"the most is {_rounded_down(largest.memory_total_mib)}"
+        if largest.memory_total_mib
+        else "none reports its size"
     )
     return f"{flag} {format_size(mib)} is more than any {request.model or 'GPU'}{where} has", f"{most} ({largest.name})"
+
+
+def _rounded_down(mib: int) -> str:
+    return format_size(mib) if mib < 1024 else f"{mib * 10 // 1024 / 10:g}G"
 
 
 def _of_number(request: Request, nodes: Sequence[Node]) -> tuple[str, str]:
@@ -62,8 +68,10 @@ def _of_number(request: Request, nodes: Sequence[Node]) -> tuple[str, str]:
         missing = commas(index for index in request.gpu_ids if index not in indexes)
         return f"there is no GPU {missing} to lease", f"{largest.name} has {commas(indexes) or 'none that would do'}"
     if fitting := Counter(pool[0].reading.name for node in candidates(request, nodes) for pool in pools(request, node)):
-        cause = f"there are not {request.node_count} nodes with {count(request.gpus, 'GPU')} of one model"
-        return cause, f"the most is --nodes {max(fitting.values())}"
+        named = f" among {commas(request.nodes)}" * bool(request.nodes)
+        models = f", since all must have the same model ({commas(fitting)})" * (len(fitting) > 1)
+        cause = f"{request.node_count} nodes{named} cannot give {count(request.gpus, 'GPU')} each"
+        return cause, f"the most is --nodes {max(fitting.values())}{models}"
     sizes = {node.name: Counter(gpu.reading.name for gpu in wanted(request, node)) for node in nodes}
     name = max(sizes, key=lambda name: max(sizes[name].values(), default=0))
     if not sizes[name]:

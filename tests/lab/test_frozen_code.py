@@ -1,6 +1,7 @@
 """`--snapshot`, and what is said without it."""
 
 import time
+from pathlib import Path
 
 import pytest
 
@@ -25,13 +26,14 @@ def repo(lab):
 def test_a_queued_job_runs_the_code_as_it_was_with_its_data_and_its_output_is_easy_to_find(repo):
     there = {"cwd": repo.project / "exp"}
     result = repo.gpu("run", "-d", "--snapshot", "--", "python", str(repo.project / "exp/main.py"), **there)
-    assert f"{repo.project}/.gpu/2" in result.stderr
+    copy = Path(repo.lease("2")["snapshot"])
+    assert (copy.parent, str(copy) in result.stderr) == (repo.project / ".gpu", True)
     (repo.project / "lib.py").write_text("VERSION = 'new'")
     (repo.project / "exp/main.py").unlink()
     repo.finish()
     assert repo.gpu("logs", "2", "-f").stdout == "old data\n"
-    assert (repo.project / ".gpu/2/exp/result").exists()
-    assert (repo.project / ".gpu/2/data").is_symlink()
+    assert (copy / "exp/result").exists()
+    assert (copy / "data").is_symlink()
     assert ".gpu" not in repo.run("git", "status", "--porcelain").stdout
     assert repo.lease("2")["code_changed"] is None
 

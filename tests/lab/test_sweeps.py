@@ -27,6 +27,7 @@ def test_a_grid_runs_each_point_once_and_no_shell_reads_a_value(cluster):
     assert written == [[f"--lr={lr}", text] for lr in ("1e-3", "1e-4") for text in values]
     assert not (cluster.project / "hacked").exists()
     assert "lr=1e-4 text=*" in cluster.gpu("logs", "1.5").stderr
+    assert cluster.lease("1.5")["params"] == {"lr": "1e-4", "text": "*"}
     assert [lease["id"] for lease in cluster.json("history")] == ["1"]
     eventually(lambda: not cluster.job_files())
 
@@ -65,6 +66,18 @@ def test_a_sweep_lets_other_work_go_first_and_is_extended_and_interrupted_as_one
     sweep.send_signal(signal.SIGINT)
     assert sweep.wait(40) == 130
     lab.reaches("1", "released")
+    assert lab.lease(lab.gpu("retry", "1").stdout.strip())["sweep"]["members"] == 100
+
+
+def test_params_reach_variables_and_a_small_sweep_is_one_notice(cluster):
+    flags = ("--param", "lr=1,2", "-e", "OUT=out-{lr}", "--", "sh", "-c", "touch $OUT; exit 1")
+    assert "it would have 2 members" in cluster.gpu("run", "--dry-run", *flags).stderr
+    cluster.reaches(cluster.detach("run", *flags), "failed")
+    assert sorted(path.name for path in cluster.project.glob("out-*")) == ["out-1", "out-2"]
+    [notice] = cluster.gpu("status").stderr.splitlines()
+    assert "2 failed" in notice
+    cluster.gpu("run", *flags, code=1)
+    assert cluster.gpu("status").stderr == ""
 
 
 def test_retry_runs_only_the_failed_members_as_they_were_with_secrets_from_now(cluster):

@@ -22,7 +22,7 @@ from tests.support.builders import node, queued, running
 
 
 def commands(array, params, *command):
-    sweep = read_sweep(array, params, list(command))
+    sweep = read_sweep(array, params, list(command), {})
     members = [number for each in sweep.for_nodes["members"] for number in range(*each)]
     points = [grid.point(json.loads(json.dumps(sweep.for_nodes)), number) for number in members]
     return [(index, *grid.fill(command, values)) for index, values in points]
@@ -60,13 +60,13 @@ def test_params_make_a_grid_and_an_array_is_its_last_axis():
 )
 def test_mistakes_in_a_sweep_are_named(array, params, command, said):
     with pytest.raises(BadRequest, match=said):
-        read_sweep(array, params, command)
+        read_sweep(array, params, command, {})
 
 
 def test_braces_that_are_somebody_elses_pass_through():
     command = ["sh", "-c", "echo ${HOME} | awk '{print}'; python -c 'f\"{x}\"'", "{}", '{"a": 1}']
     assert commands("0", [], *command, "{{x}}") == [(0, *command, "{{x}}")]
-    assert read_sweep(None, [], ["xargs", "-I", "{x}", "echo", "{x}"]) is None
+    assert read_sweep(None, [], ["xargs", "-I", "{x}", "echo", "{x}"], {}) is None
     assert commands(None, ["x=a;b"], "sh", "-c", 'echo "$1"', "sh", "{x}")[0][-1] == "a;b"
 
 
@@ -201,7 +201,7 @@ def test_the_first_failure_is_the_verdict_and_a_rank_that_finishes_early_is_none
     assert after(lease, a=0, b="running") is None
     assert after(lease, a=0, b=0).lease.state is State.COMPLETED
     ended = after(after(lease, a="running", b=3).lease, a=1, b=3).lease
-    assert (ended.state, ended.exit_code, ended.reason) == (State.FAILED, 3, "rank 1, on b: it failed")
+    assert (ended.state, ended.exit_code, ended.reason) == (State.FAILED, 3, "rank 1, on b: the first to exit")
 
 
 def test_a_silent_node_keeps_only_its_own_gpus(tmp_path):

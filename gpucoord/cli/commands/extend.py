@@ -41,6 +41,8 @@ def run(args: argparse.Namespace) -> None:
         return
     if lease["expires_at"]:
         print(f"lease {chosen} now ends {describe.local_time(lease['expires_at'])} ({describe.time_left(lease)})")
+    elif lease["time_s"] and lease.get("sweep"):
+        print(f"sweep {chosen}'s members that run have {format_duration(seconds)} more, and so will the rest")
     elif lease["time_s"]:
         print(f"lease {chosen} will have {format_duration(lease['time_s'])} once it starts")
     elif lease["kind"] == "job" and lease.get("max_time_s"):

@@ -1,5 +1,6 @@
 """Run again what failed: a job, one member of a sweep, or all its failed members.
 
+A sweep that was released is taken up again: all that did not complete runs.
 It gets a new id, which is printed; members keep their numbers. It has the
 same command, flags, directory and environment as before, except that variables
 which look like secrets are not kept, and come from this shell.

@@ -16,6 +16,7 @@ Examples:
 
 import argparse
 import contextlib
+import re
 from dataclasses import replace
 
 from gpucoord.cli import flags, requesting
@@ -24,6 +25,7 @@ from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.keyboard import Keyboard
 from gpucoord.cli.sweeping import stay_with_sweep
+from gpucoord.cli.terminal import say
 from gpucoord.client.job import Job
 from gpucoord.client.submission import Submission
 from gpucoord.client.sweep import read_sweep
@@ -62,12 +64,17 @@ def run(args: argparse.Namespace) -> int:
         raise BadRequest("there is no command to run: write it after --, as in `gpu run -- python train.py`")
     if args.json and not (args.detach or args.dry_run):
         raise BadRequest("--json goes with -d or --dry-run: in the foreground, the output is the job's")
-    sweep = read_sweep(args.array, args.param, command)
+    if "--" in command[1:] and args.command[0] != "--" and re.fullmatch(r"[0-9.]+|\w+=.*", command[0]):
+        raise BadRequest(
+            f"{command[0]!r} stands before --, and belongs to no flag: join values with commas, or repeat the flag"
+        )
+    env = flags.read_environment(args)
+    sweep = read_sweep(args.array, args.param, command, env)
     keyboard = None if args.detach or sweep else Keyboard()
     job = Job(
         command,
         args.chdir,
-        flags.read_environment(args),
+        env,
         keyboard.describe() if keyboard else None,
         sweep.for_nodes if sweep else None,
     )
@@ -93,6 +100,8 @@ def run(args: argparse.Namespace) -> int:
                 request = replace(request, snapshot=str(copy))
             submission = Submission(connection, request, job, args.dry_run)
             if args.dry_run:
+                if sweep:
+                    say(sweep.describe(command))
                 return requesting.report_dry_run(submission, args.json)
             if args.detach:
                 return requesting.submit_and_leave(submission, args.json)

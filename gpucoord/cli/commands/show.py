@@ -48,6 +48,9 @@ def run(args: argparse.Namespace) -> None:
         advice = tracker.advice()
         if tracker.is_sweep:
             advice["members"] = connection.call("members", lease=tracker.id)
+        if tracker.lease.get("member_of") and tracker.lease["gpus"] and tracker.is_mine and not tracker.node_trouble:
+            with contextlib.suppress(GpuError):  # they are its owner's, and only its node has them
+                advice |= tracker.node().ask("params", **tracker.files)
     if args.json:
         print_json(tracker.lease | advice)
         return
@@ -94,6 +97,7 @@ def _of_workload(tracker: Tracker, advice: dict[str, Any]) -> Iterator[tuple[str
         for state in ("running", *FAILURES):
             yield state.capitalize(), excerpt(spell(advice["members"].get(state, ())), 400)
         yield "Waits for", lease["reason"] if lease["state"] == "running" and lease["position"] else None
+    yield "Params", " ".join(f"{name}={value}" for name, value in advice.get("params", {}).items())
     yield "After", commas(lease.get("after", ()))
     yield "Restarts", f"{lease['restarts']} in a row" if lease.get("restart") else None
     yield "Snapshot", lease.get("snapshot")

@@ -172,6 +172,10 @@ def programs(token: str, node: str, attempt: int, asker: int) -> dict[str, Any]:
     return {"names": names}
 
 
+def params(token: str, node: str, attempt: int) -> dict[str, Any]:
+    return {"params": Run.of(token, node, attempt).read("params.json") or {}}
+
+
 def other_windows(token: str, node: str, attempt: int) -> dict[str, Any]:
     """In the order they were opened."""
     run = Run.of(token, node, attempt)
@@ -214,5 +218,5 @@ def _forward_input(line: socket.socket | None) -> None:
 
 
 def main(verb: str, args: dict[str, Any], state_home: str | None) -> None:
-    verbs = (stage, discard, interrupt, find, locate, programs, other_windows, output)
+    verbs = (stage, discard, interrupt, find, locate, programs, params, other_windows, output)
     wire.run_errand(verbs, verb, args, state_home)

@@ -1,6 +1,7 @@
 """What one member of a sweep runs.
 
 A job file's `sweep` has `members` and `array` as lists of [start, stop, step], and `params` as [name, values] pairs.
+`env` names the variables whose values are filled in too.
 """
 
 from __future__ import annotations

@@ -20,6 +20,7 @@ def prepare(run: Run, window: str, lease: dict[str, Any], job: dict[str, Any]) -
         index, values = grid.point(job["sweep"], lease["member"])
         added.update({grid.variable_of(name): value for name, value in values.items()}, GPU_ARRAY_INDEX=str(index))
         command = grid.fill(command, values)
+        env.update((name, grid.fill([env[name]], values)[0]) for name in job["sweep"]["env"] if name in env)
     if job.get("restart"):
         added[procs.MARKER] = os.path.basename(run.directory)
     granted = variables.together(lease["variables"], added, env)
@@ -56,7 +57,7 @@ def changed_code(lease: dict[str, Any], job: dict[str, Any]) -> str | None:
 def _check(job: dict[str, Any], command: list[str], directory: str, env: dict[str, str]) -> None:
     """A rank must know now that it can start. Any other job finds out by trying."""
     if "port" in job and preflight.is_listening(job["port"]):
-        raise OSError(f"something else already listens on port {job['port']} there. Choose another --port")
+        raise OSError(f"something else already listens on its node's port {job['port']}. Choose another --port")
     if "peers" in job and not os.path.isdir(directory):
         raise OSError(f"there is no directory {directory} to enter")
     problem = "peers" in job and command and preflight.command_problem(command[0], directory, env)

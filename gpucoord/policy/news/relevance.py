@@ -29,9 +29,10 @@ class Situation:
     raised: Container[str]
     long_job: float
     now: float
+    declared: Container[int | None] = ()  # batches that are sweeps by --array or --param, however small
 
     def is_of_sweep(self, message: Message) -> bool:
-        return self.batch_sizes[message.batch] >= SWEEP_SIZE
+        return self.batch_sizes[message.batch] >= SWEEP_SIZE or message.batch in self.declared
 
     def topic(self, message: Message) -> str:
         """Messages that share it say the same thing."""

@@ -34,6 +34,7 @@ def in_brief(scene: Scene, target: Target) -> Line:
         return [((gpu and gpu["detail"]) or (node and trouble_of(node)) or "", "")]
     alerts = [*(each["detail"] for each in lease["incidents"]), describe.warning(lease), gpu and gpu["detail"]]
     line: Line = [(f"#{lease['id']} ", "bold"), (fit(lease["name"] or lease["kind"], 24).rstrip() + "  ", "")]
+    line += [(f"{describe.wants(lease)}  ", "")] * bool(lease.get("share_mib"))
     line += [(f"{alert}  ", "red") for alert in alerts if alert]
     return [*line, (f"{lease['reason']}  " if lease["reason"] else "", ""), (lease["note"] or "", "italic")]
 

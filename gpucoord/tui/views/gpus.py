@@ -108,7 +108,7 @@ def _occupant(scene: Scene, node: Json, gpu: Json, size: Widths, style: str) -> 
         kind = describe.what_sets_apart(gpu, node)
         return [(detail, style.removeprefix("bold reverse "))] if detail else [(kind or "", "dim")]
     owner = describe.owner(lease)
-    who = f"#{lease['id']} {owner}" if size.holder >= 15 else owner
+    who = f"#{lease['id']} {owner}" if size.holder >= 15 or lease.get("share_mib") or lease.get("member_of") else owner
     line: Line = [(fit(who, size.holder), colour_of(owner) + " bold" * scene.picture.is_mine(lease))]
     line += [(" " + fit(lease["name"] or lease["kind"], size.name), "")] * bool(size.name)
     line += [(fit(describe.rough(describe.held_s(lease) or 0), 6, right=True), ""), _left(lease)]
