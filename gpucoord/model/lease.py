@@ -142,9 +142,9 @@ class Lease:
         return self.owner, self.request.kind, self.request.size, self.request.time_s, self.request.name
 
     @cached_property
-    def line(self) -> tuple[object, ...]:
-        """Of the requests that share this, none can start before the oldest."""
-        return *self.shape, *self.likeness, self.request.start_at and self.id
+    def line(self) -> str:
+        """Of the requests that share this, none can start before the oldest. As text, it is hashed once."""
+        return repr((self.shape, self.likeness, self.request.start_at and self.id))
 
     @property
     def waiting_since(self) -> float:

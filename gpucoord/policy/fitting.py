@@ -22,9 +22,11 @@ def spots(room: Room, lease: Lease, nodes: Sequence[Node]) -> Iterator[Spot]:
         free = room.free[node.name]
         if (needs_free and len(free) < request.gpus) or (room.ports and room.port_holder(lease, node)):
             continue
-        open_gpus = list(free.values()) if is_plain and node.is_uniform else usable(room, lease, node)
-        for pool in by_model(request, node, open_gpus):
-            gpus = pool[: request.gpus] if node.is_uniform else _best_of(room, pool, lease, node)
+        if is_plain and node.is_uniform:
+            choices = [list(free.values())[: request.gpus]]
+        else:
+            choices = [_best_of(room, pool, lease, node) for pool in by_model(request, node, usable(room, lease, node))]
+        for gpus in choices:
             options.append((_cost(room, lease, node, gpus), len(options), node, gpus))
     for *_, node, gpus in sorted(options):
         yield Spot(node, tuple(gpus if request.gpu_ids else sorted(gpus, key=lambda gpu: gpu.index)))
@@ -65,6 +67,8 @@ def _reluctance(room: Room, gpu: Gpu, lease: Lease, node: Node) -> tuple[bool, b
 
 
 def _best_of(room: Room, pool: list[Gpu], lease: Lease, node: Node) -> list[Gpu]:
+    if node.is_uniform:
+        return pool[: lease.request.gpus]
     limit = _reluctance(room, pool[lease.request.gpus - 1], lease, node) if len(pool) > lease.request.gpus else None
     equals = [gpu for gpu in pool if limit is None or _reluctance(room, gpu, lease, node) <= limit]
     return topology.best_connected(equals, lease.request.gpus)
@@ -77,10 +81,14 @@ def _cost(room: Room, lease: Lease, node: Node, gpus: list[Gpu]) -> tuple[object
     outlasts = room.now + (request.time_s or math.inf) > room.busy_until.get(node.name, 0)
     return (
         node.lagging,
-        _is_booked(room, last, lease),
+        last.uuid in room.booked and _is_booked(room, last, lease),
         is_second_best,
         sum(gpu.desktop for gpu in gpus) if last.desktop else 0,
-        topology.distance(gpus[:2] if node.is_uniform else gpus) if len(gpus) > 1 else 0,
+        0
+        if len(gpus) == 1
+        else topology.distance(gpus[:2] if node.is_uniform else gpus)
+        if last.reading.links
+        else topology.UNKNOWN_DISTANCE,
         node.name != request.prefer,
         outlasts,
         len(room.free[node.name]),

@@ -1,13 +1,14 @@
 """Which of a node's GPUs go together best, by the links of `nvidia-smi topo -m`."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import combinations
 
 from gpucoord.model.snapshot import Gpu
 
 PCIE = {"PIX": 5, "PXB": 4, "PHB": 3, "NODE": 2, "SYS": 1, "SOC": 1}
 UNKNOWN, NVLINK = PCIE["NODE"], 5  # NVLINK is added to the number of bonded links
+UNKNOWN_DISTANCE = 2  # as within a socket
 EXACT_UP_TO = 16  # GPUs
 
 Table = tuple[tuple[int, ...], ...]
@@ -20,20 +21,28 @@ def best_connected(pool: Sequence[Gpu], size: int) -> list[Gpu]:
     """
     if size >= len(pool):
         return list(pool)
-    table = tuple(tuple(_strength(one, other) for other in pool) for one in pool)
+    table = tuple(tuple(_strength(_link(one, other)) for other in pool) for one in pool)
     return [pool[position] for position in _best(table, size)]
 
 
 def distance(gpus: Sequence[Gpu]) -> int:
     """Of the farthest two, roughly enough to compare nodes: NVLink, a PCIe switch, a socket, or beyond."""
-    weakest = min((_strength(one, other) for one, other in combinations(gpus, 2)), default=NVLINK + 1)
-    return sum(weakest < each for each in (NVLINK + 1, PCIE["PXB"], PCIE["NODE"]))
+    return max((_distance(_link(one, other)) for one, other in combinations(gpus, 2)), default=0)
 
 
-def _strength(one: Gpu, other: Gpu) -> int:
-    links = one.reading.links
-    link = links[other.index] if other.index < len(links) else ""
-    return 0 if one is other else NVLINK + int(link[2:]) if link.startswith("NV") else PCIE.get(link, UNKNOWN)
+def _link(one: Gpu, other: Gpu) -> str:
+    links, index = one.reading.links, other.reading.index
+    return "X" if one is other else links[index] if index < len(links) else ""
+
+
+@cache
+def _strength(link: str) -> int:
+    return 0 if link == "X" else NVLINK + int(link[2:]) if link.startswith("NV") else PCIE.get(link, UNKNOWN)
+
+
+@cache
+def _distance(link: str) -> int:
+    return sum(_strength(link) < each for each in (NVLINK + 1, PCIE["PXB"], PCIE["NODE"]))
 
 
 @lru_cache(maxsize=512)
