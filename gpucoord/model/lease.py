@@ -73,8 +73,12 @@ class Slot:
     uuid: str
 
 
-@dataclass(frozen=True)
-class Lease:
+class _WithCache:
+    """A `__dict__` for cached properties alone. With the fields in it too, a long queue takes twice as long to plan."""
+
+
+@dataclass(frozen=True, slots=True)
+class Lease(_WithCache):
     id: int
     token: str  # names its files on nodes, because ids repeat after a restore
     account: str  # whose it is, and who it runs as
@@ -142,9 +146,9 @@ class Lease:
         return self.owner, self.request.kind, self.request.size, self.request.time_s, self.request.name
 
     @cached_property
-    def line(self) -> str:
-        """Of the requests that share this, none can start before the oldest. As text, it is hashed once."""
-        return repr((self.shape, self.likeness, self.request.start_at and self.id))
+    def line(self) -> tuple[object, ...]:
+        """Of the requests that share this, none can start before the oldest."""
+        return *self.shape, *self.likeness, self.request.start_at and self.id
 
     @property
     def waiting_since(self) -> float:

@@ -1,8 +1,7 @@
 """What somebody asked for."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
-from functools import cached_property
 from typing import Any, Self
 
 from gpucoord.model.checks import problems
@@ -29,7 +28,7 @@ class Kind(StrEnum):
         return self in (Kind.JOB, Kind.SHELL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Request:
     kind: Kind
     gpus: int = 1
@@ -68,11 +67,11 @@ class Request:
         if problem := next(problems(self), None):
             raise BadRequest(problem)
 
-    @cached_property
+    @property
     def size(self) -> int:
         return self.gpus * self.node_count
 
-    @cached_property
+    @property
     def is_choosy(self) -> bool:
         return bool(self.model or self.min_mib or self.share_mib)
 
@@ -87,7 +86,7 @@ class Request:
     def for_coordinator(self, knows_queue: bool) -> dict[str, Any]:
         """An older coordinator refuses fields that it does not know, so it gets them only if they are in use."""
         newer = SINCE_WORKLOADS if knows_queue else SINCE_WORKLOADS + SINCE_QUEUE
-        unused = [key for key in newer if getattr(self, key) == getattr(Request, key)]
+        unused = [each.name for each in fields(self) if each.name in newer and getattr(self, each.name) == each.default]
         return {key: value for key, value in asdict(self).items() if key not in (*NOT_FROM_CLIENTS, *unused)}
 
     @classmethod
