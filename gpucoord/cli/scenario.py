@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from gpucoord.cli.terminal import say
 from gpucoord.client import describe
-from gpucoord.client.connection import connect
+from gpucoord.client.connection import Connection, connect
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load
 from gpucoord.model import protocol
@@ -41,8 +41,12 @@ class Scenario:
     def of_team(cls) -> Self:
         with connect() as connection:
             connection.check_versions(protocol.WITH_QUEUE)
-            members = {"with_members": True} if connection.knows_workloads else {}
-            rules, leases = connection.call("rules"), connection.call("history", limit=MOST_LEASES, **members)
+            return cls.of_history(connection, limit=MOST_LEASES)
+
+    @classmethod
+    def of_history(cls, connection: Connection, **search: Any) -> Self:
+        search |= {"with_members": True} if connection.knows_workloads else {}
+        rules, leases = connection.call("rules"), connection.call("history", **search)
         leases = sorted(
             (lease for lease in leases if lease["gpus"]), key=lambda lease: list(map(int, lease["id"].split(".")))
         )

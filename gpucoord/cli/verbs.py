@@ -26,7 +26,10 @@ GROUPS = {
         "logs": "print a lease's output",
         "wait": "wait for leases to end",
         "retry": "run again what failed",
+    },
+    "Looking back": {
         "history": "list past leases",
+        "report": "say who used what, what was wasted, and whether to buy a node",
     },
     "When GPUs are short": {
         "boost": "put somebody first in the queue until a deadline",

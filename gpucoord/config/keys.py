@@ -73,6 +73,22 @@ def _count(value: object) -> int:
     return value
 
 
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise BadRequest(f"expected true or false, with no quotes, not {value!r}")
+    return value
+
+
+def _price(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise BadRequest(f"expected a number with no quotes or currency, as in 1.50, not {value!r}")
+    return value
+
+
+def _prices(value: object) -> dict[str, float]:
+    return {name: _price(each) for name, each in (value if isinstance(value, dict) else {"other": value}).items()}
+
+
 def _discord_id(value: object) -> str:
     if not re.fullmatch(r"[0-9]{15,20}", str(value).strip()):
         raise BadRequest("expected a Discord user ID, of 15 to 20 digits: turn on Developer Mode, and Copy User ID")
@@ -96,7 +112,8 @@ KEYS: dict[str, dict[str, Callable[[object], object]]] = {
         "restart_limit": _count,
         **LIMITS,
     },
-    "notices": {"long_job": _duration(), "settle": _duration()},
+    "notices": {"long_job": _duration(), "settle": _duration(), "digest": _switch},
+    "prices": {"gpu_hour": _prices, "kwh": _price, "currency": _text},
     "nodes": {"ssh": _ssh_target, "probe": _probe, "python": _text, **LIMITS},
     "users": {"weight": _weight, "slack": _text, "discord": _discord_id, "guarantee": _gpus, **LIMITS},
     "groups": {"members": _texts, "guarantee": _gpus, **LIMITS},

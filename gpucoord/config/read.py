@@ -16,6 +16,7 @@ from gpucoord.model.settings import (
     NodeSpec,
     NoticeSettings,
     Policy,
+    Prices,
     Quota,
     Quotas,
     Settings,
@@ -88,6 +89,7 @@ def parse(text: str) -> Settings:
         NoticeSettings(**notices),
         tuple(read_hooks(document.get("hooks", []))),
         {kind: known for kind, known in handles.items() if known},
+        Prices(**_read_table(document.get("prices", {}), "prices", "prices")),
         tuple(f"users.{name}.slack" for name, match in slack.items() if not match),  # any text has been accepted there
     )
 

@@ -38,7 +38,7 @@ class Accounts:
         for after in (change.lease for change in changes if not change.lease.holding):
             before = self._ledger.live.get(after.id)
             if before and before.holding and (after.ended or before.state is not State.STARTING):
-                spans.append(Span.of(before, after.ended_at or now))
+                spans += self._ledger.spans(before, after.ended_at or now)
         return spans
 
     def learn(self, spans: Sequence[Span], leases: Sequence[Lease]) -> None:

@@ -18,11 +18,14 @@ from gpucoord.coordinator.fleet import Fleet
 from gpucoord.coordinator.gates import Gates
 from gpucoord.coordinator.live_config import LiveConfig
 from gpucoord.coordinator.lookup import Awaiting
+from gpucoord.coordinator.meter import Meter
 from gpucoord.coordinator.newsroom import Newsroom
 from gpucoord.coordinator.observations import Observations
 from gpucoord.coordinator.postman import Postman
+from gpucoord.coordinator.reports import Reports
 from gpucoord.coordinator.team import Origin, Team
 from gpucoord.ledger.ledger import Ledger
+from gpucoord.ledger.reading_room import ReadingRoom
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.lease import Lease, Outcome, Slot
 from gpucoord.model.messages import Letter
@@ -60,7 +63,8 @@ class Coordinator:
         self.announcer = Announcer(ledger, self.commit, time.time())
         self.newsroom = Newsroom(ledger, config, self.team.owner, lambda: self.outlook)
         self.postman = Postman(ledger.mail, self.newsroom, config, greeting["address"])
-        self.feed = Feed(ledger)
+        self.feed, self._meter = Feed(ledger), Meter(ledger, time.time())
+        self.reports = Reports(ledger, ReadingRoom(path), self._meter, config, self.newsroom)
         self._accounts, self._seen = Accounts(ledger, time.time()), Observations()
         self._awaiting = Awaiting(ledger)
         self._notice: tuple[str, float] | None = None
@@ -80,6 +84,7 @@ class Coordinator:
         return list(filter(None, (self.config.problem, self.ledger_problem, self.quota_problem)))
 
     async def run(self) -> None:
+        digests = asyncio.create_task(self.reports.post_digests())
         try:
             while True:
                 self._woken.clear()
@@ -93,7 +98,9 @@ class Coordinator:
                         await self._woken.wait()
         finally:
             self._stopped = True
+            digests.cancel()
             self._accounts.save(time.time())
+            self._meter.save(time.time())
             await asyncio.gather(self.fleet.close(), self.gates.close(), self.postman.close())
 
     def cycle(self) -> None:
@@ -107,6 +114,7 @@ class Coordinator:
             self.commit(result.changes, now)
             self.announcer.follow(result)
         self._accounts.meter(result.queue.by_hand, now)
+        self._meter.follow(snapshot, now)
         self.outlook = Outlook(result)
         self.feed.observe(snapshot, now)
         with _without_holding_up_grants():

@@ -1,6 +1,5 @@
 """What clients may ask about GPUs and leases. Each function in OPERATIONS is one `op` of the protocol."""
 
-import asyncio
 import os
 import time
 from dataclasses import asdict, replace
@@ -19,7 +18,6 @@ from gpucoord.policy.admission import check_extension
 from gpucoord.policy.incidents import find_incidents
 
 DELIVERY_S = 3
-LONGEST_HISTORY = 100_000
 
 
 async def status(session: Session) -> Json:
@@ -67,16 +65,6 @@ async def track(
         session.attend(found)
     await session.coordinator.until(lambda: progress(session, session.lease(lease)) != unless, None)
     return tracking(session, lease)
-
-
-async def history(session: Session, limit: int, with_members: bool = False) -> list[Json]:
-    session.caller()
-    views = []
-    for lease in session.ledger.history(max(0, min(limit, LONGEST_HISTORY)), with_members):
-        views.append(live_view(session, lease))
-        if len(views) % 500 == 0:
-            await asyncio.sleep(0)  # a long list must not hold up a grant
-    return views
 
 
 async def rules(session: Session) -> Json:
@@ -153,7 +141,7 @@ async def extend(session: Session, lease: str, seconds: int | float) -> Json:
     return tracking(session, lease) | {"delivered": is_delivered(), "refusal": refusal}
 
 
-OPERATIONS = (status, routes, track, history, rules, mine, members, release, extend)
+OPERATIONS = (status, routes, track, rules, mine, members, release, extend)
 
 
 def _live_members(session: Session, sweep: Lease) -> list[Lease]:

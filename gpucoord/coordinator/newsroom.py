@@ -72,9 +72,9 @@ class Newsroom:
             lease = change.lease
             is_watched = lease.request.attended and lease.id not in deserted
             if (story := self._story(change, is_watched, now)) and not self.situation(now).is_routine(story):
-                letters += self._address(replace(story, lease=lease_view(lease, self._outlook())), now)
+                letters += self.address(replace(story, lease=lease_view(lease, self._outlook())), now)
             if summary := self._summary(lease, ends, is_watched, now):
-                letters += self._address(summary, now)
+                letters += self.address(summary, now)
         return letters
 
     def learn(self, changes: Sequence[Change]) -> None:
@@ -106,7 +106,7 @@ class Newsroom:
                 else:
                     del raised[subject]
         if raised != mail.raised:
-            mail.announce([letter for message in messages for letter in self._address(message, now)], raised)
+            mail.announce([letter for message in messages for letter in self.address(message, now)], raised)
         if abs(now - self._tidied_at) >= TIDY_EVERY_S:
             self._tidied_at = now
             self._batch_sizes = BatchSizes(self._ledger)
@@ -117,9 +117,9 @@ class Newsroom:
         message = Message(
             Event.HOOK_FAILED, now, (self._keeper,), text, "gpu doctor", alarms=(hook.destination,), is_posted=False
         )
-        self._ledger.mail.announce(self._address(message, now), self._ledger.mail.raised)
+        self._ledger.mail.announce(self.address(message, now), self._ledger.mail.raised)
 
-    def _address(self, message: Message, now: float) -> list[Letter]:
+    def address(self, message: Message, now: float) -> list[Letter]:
         message = replace(message, id=secrets.token_hex(16))  # random, because numbers repeat after a restore
         hooks = [hook.destination for hook in self._config.settings.hooks if wants(hook, message)]
         inboxes = [inbox(owner, each) for owner in message.to if message.is_kept for each in (True, False)]

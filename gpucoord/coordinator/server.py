@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from gpucoord.coordinator import admin_ops, lease_ops, notice_ops, request_ops, team_ops, watch_ops
+from gpucoord.coordinator import admin_ops, lease_ops, notice_ops, report_ops, request_ops, team_ops, watch_ops
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.session import Session
 from gpucoord.coordinator.team import Origin
@@ -23,7 +23,7 @@ LONGEST_REQUEST = 65536
 REQUEST_S = 5  # for the first request to come, and for any to be finished once it is begun
 OPERATIONS: dict[str, Callable[..., Awaitable[object]]] = {
     operation.__name__: operation
-    for module in (lease_ops, request_ops, admin_ops, team_ops, notice_ops, watch_ops)
+    for module in (lease_ops, request_ops, admin_ops, team_ops, notice_ops, watch_ops, report_ops)
     for operation in module.OPERATIONS
 }
 log = logging.getLogger(__name__)

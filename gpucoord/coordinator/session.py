@@ -14,8 +14,9 @@ from gpucoord.model.team import Caller
 if TYPE_CHECKING:
     Json = dict[str, Any]
     Names = list[str]
+    Moments = list[float]
 else:
-    Json, Names = dict, list
+    Json, Names, Moments = dict, list, list
 
 
 class Session:

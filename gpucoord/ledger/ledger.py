@@ -2,18 +2,21 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple, dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 from sqlite_utils import Database
 
+from gpucoord.ledger import books
 from gpucoord.ledger.file import transaction
 from gpucoord.ledger.mail import Mail
 from gpucoord.ledger.rows import read_leases, write_lease
+from gpucoord.model.books import Figures, Footprint, Party, Work
 from gpucoord.model.errors import GpuError
 from gpucoord.model.history import Span
-from gpucoord.model.lease import Lease, State
+from gpucoord.model.lease import Lease, Slot, State
 from gpucoord.model.members import Tally
 from gpucoord.model.messages import Letter, Member
 from gpucoord.model.orders import Change, Order
@@ -73,14 +76,31 @@ class Ledger:
             for change in changes:
                 write_lease(self._db, change.lease)
                 self._log(now, change.event, change.lease.id, change.lease.node, change.detail or change.lease.reason)
+                if change.event == "granted" and change.lease.attempt == 1:
+                    books.add(self._db, [self._start_of(change.lease)])
                 for order in change.orders:
                     orders[self._enqueue(order)] = order
             for span in spans:
-                self._db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?)", astuple(span))
+                self._db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(span))
+                books.add(self._db, books.held(span) if span.lease_id else ())
             self.mail.write(letters)
         self.outbox.update(orders)
         for change in changes:
             self._mirror(change.lease)
+
+    def add_to_books(
+        self, entries: Iterable[tuple[int, Party, Figures]], footprints: Mapping[Work, Footprint], now: float
+    ) -> None:
+        with transaction(self._db):
+            books.add(self._db, entries)
+            books.add_footprints(self._db, footprints, now)
+
+    def spans(self, lease: Lease, until: float) -> list[Span]:
+        """One for each node and model that it holds."""
+        whole, places = Span.of(lease, until), Counter((slot.node, self._model_of(slot)) for slot in lease.gpus)
+        return [
+            replace(whole, gpus=size * lease.part, node=node, model=model) for (node, model), size in places.items()
+        ]
 
     def delivered(self, order_id: int) -> None:
         self.outbox.pop(order_id, None)
@@ -143,9 +163,12 @@ class Ledger:
             self._log(now, "boosted" if boost.until > now else "unboosted", None, None, f"{boost.name} by {boost.by}")
         self.boosts[boost.name] = boost
 
-    def log_event(self, node: str | None, event: str, detail: str | None, now: float) -> None:
+    def log_event(
+        self, node: str | None, event: str, detail: str | None, now: float, letters: Sequence[Letter] = ()
+    ) -> None:
         with transaction(self._db):
             self._log(now, event, None, node, detail)
+            self.mail.write(letters)
 
     def lease(self, lease_id: int) -> Lease | None:
         return self.live.get(lease_id) or next(read_leases(self._db, "id = ?", lease_id), None)
@@ -159,10 +182,9 @@ class Ledger:
     def tally(self, sweep: Lease) -> Tally:
         return self.tallies.get(sweep.id) or self._read_tally(sweep)
 
-    def history(self, limit: int, with_members: bool = True) -> Iterator[Lease]:
+    def history(self, limit: int) -> Iterator[Lease]:
         """The leases that ended last, newest first."""
-        where = "ended_at IS NOT NULL AND (? OR sweep IS NULL) ORDER BY ended_at DESC, id DESC LIMIT ?"
-        return read_leases(self._db, where, with_members, limit)
+        return read_leases(self._db, "ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", limit)
 
     def batch(self, first_id: int) -> list[Member]:
         query = "SELECT id || '', state, submitted_at, attempt > 0 FROM leases WHERE batch = ? ORDER BY id"
@@ -173,7 +195,9 @@ class Ledger:
 
     def starts_of(self, lease_id: int) -> list[Span]:
         """Those that are over, oldest first."""
-        rows = self._db.execute("SELECT * FROM usage WHERE lease_id = ? ORDER BY attempt", [lease_id])
+        rows = self._db.execute(
+            "SELECT * FROM usage WHERE lease_id = ? GROUP BY attempt, node ORDER BY rowid", [lease_id]
+        )
         return [Span(*row) for row in rows]
 
     def last_lease_of(self, account: str, user: str) -> Lease | None:
@@ -193,6 +217,16 @@ class Ledger:
         return list(
             self._db.query(f"SELECT * FROM events WHERE {where} ORDER BY id DESC LIMIT ?", [after_id, *but, limit])
         )[::-1]
+
+    def _model_of(self, slot: Slot) -> str | None:
+        gpus = self.nodes[slot.node].gpus if slot.node in self.nodes else ()
+        return next((gpu.name for gpu in gpus if gpu.uuid == slot.uuid), None)
+
+    def _start_of(self, lease: Lease) -> tuple[int, Party, Figures]:
+        first, at = lease.gpus[0], lease.started_at or 0
+        return books.start(
+            Party(lease.owner, first.node, self._model_of(first) or ""), at, max(0, at - lease.waiting_since)
+        )
 
     def _mirror(self, lease: Lease) -> None:
         self.newest_id = max(self.newest_id, lease.id)

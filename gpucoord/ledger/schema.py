@@ -2,6 +2,8 @@
 
 from sqlite_utils import Database, Migrations
 
+from gpucoord.ledger import schema_of_books
+
 APPLICATION_ID = 0x67707563  # "gpuc", in the file's header
 
 migrations = Migrations("gpucoord")
@@ -173,4 +175,10 @@ def m005_workloads(db: Database) -> None:
                 AND EXISTS (SELECT 1 FROM lease_gpus WHERE uuid = new.uuid AND held AND is_share != new.is_share)
             BEGIN SELECT RAISE(ABORT, 'a share beside an exclusive lease'); END""",
     ):
+        db.execute(statement)
+
+
+@migrations()
+def m006_reports(db: Database) -> None:
+    for statement in schema_of_books.STATEMENTS:
         db.execute(statement)

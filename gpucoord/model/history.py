@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from gpucoord.model.lease import Lease
@@ -27,6 +27,11 @@ class Span:
     lease_id: int | None = None
     attempt: int | None = None
     node: str | None = None
+    model: str | None = None
+
+    def within(self, start: float, end: float) -> Self:
+        first = max(self.started_at, start)
+        return replace(self, started_at=first, ended_at=max(first, min(self.ended_at, end)))
 
     @classmethod
     def of(cls, lease: Lease, until: float) -> Self:

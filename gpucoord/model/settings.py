@@ -63,6 +63,14 @@ class Quotas:
 class NoticeSettings:
     long_job: float = 10.0 * MINUTE
     settle: float = 30.0
+    digest: bool = False
+
+
+@dataclass(frozen=True)
+class Prices:
+    gpu_hour: dict[str, float] = field(default_factory=dict)  # by type of GPU, or "other"
+    kwh: float | None = None
+    currency: str = ""
 
 
 @dataclass(frozen=True)
@@ -97,4 +105,5 @@ class Settings:
     notices: NoticeSettings = field(default_factory=NoticeSettings)
     hooks: tuple[Hook, ...] = ()
     handles: dict[str, dict[str, str]] = field(default_factory=dict)  # for mentions: by kind of hook, then by person
+    prices: Prices = field(default_factory=Prices)
     unused: tuple[str, ...] = ()  # keys that are set, and have no effect

@@ -11,11 +11,16 @@ from gpucoord.policy.incidents import has_started, is_strangers, login_of
 
 def part_of(request: Request, gpu: Gpu, node: Node) -> float:
     """How much of a real GPU it is charged for."""
-    if gpu.reading.parent is None and not request.share_mib:
+    total = gpu.reading.memory_total_mib
+    return size_of(gpu, node) * (min(1.0, request.share_mib / total) if request.share_mib and total else 1.0)
+
+
+def size_of(gpu: Gpu, node: Node) -> float:
+    """Less than 1 for a MIG instance."""
+    if gpu.reading.parent is None:
         return 1.0
     whole = next((each for each in node.gpus if each.index == gpu.reading.parent), gpu).reading.memory_total_mib
-    mib = request.share_mib or gpu.reading.memory_total_mib
-    return min(1.0, mib / whole) if mib and whole else 1.0
+    return min(1.0, (gpu.reading.memory_total_mib or whole) / whole) if whole else 1.0
 
 
 def used_by(lease: Lease, gpu: Gpu, node: Node, now: float) -> int:

@@ -153,7 +153,7 @@ def test_an_upgrade_counts_past_use_and_keeps_the_old_promise_about_overtime(pat
     with open_database(path, "here") as db:
         ledger = Ledger(db)
         [past] = ledger.history(9)
-        assert list(ledger.usage(0)) == [Span.of(past, past.ended_at)]
+        assert list(ledger.usage(0)) == [replace(Span.of(past, past.ended_at), model="A100")]
         assert [lease.request.spared for lease in ledger.live.values()] == [True, True]
 
 

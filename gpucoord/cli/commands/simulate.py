@@ -11,7 +11,6 @@ Examples:
 """
 
 import argparse
-import csv
 import os
 import sys
 import time
@@ -19,6 +18,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpucoord.cli.scenario import Scenario, describe_nodes
+from gpucoord.cli.spreadsheet import write_csv
 from gpucoord.cli.terminal import Cell, print_json, say, table
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.units import HOUR, format_duration
@@ -131,11 +131,11 @@ def _print(summary: dict[str, Any]) -> None:
 def _write_schedule(path: str, runs: Sequence[Run]) -> None:
     try:
         with open(path, "w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(("job", "start_s", "end_s", "nodes"))
-            for run in runs:
-                job = "'" * run.job.id.startswith(("=", "+", "-", "@")) + run.job.id  # or a spreadsheet would run it
-                times = (f"{seconds:.6f}".rstrip("0").rstrip(".") for seconds in (run.start_s, run.end_s))
-                writer.writerow((job, *times, "+".join(map(str, sorted(run.nodes)))))
+            write_csv(file, [("job", "start_s", "end_s", "nodes"), *map(_schedule_row, runs)])
     except OSError as error:
         raise GpuError(f"cannot write {path}: {error.strerror}. Choose another place") from None
+
+
+def _schedule_row(run: Run) -> tuple[str, ...]:
+    times = (f"{seconds:.6f}".rstrip("0").rstrip(".") for seconds in (run.start_s, run.end_s))
+    return run.job.id, *times, "+".join(map(str, sorted(run.nodes)))

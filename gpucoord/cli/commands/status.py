@@ -7,9 +7,11 @@ coordinator down, it shows this machine's readings and exits with 69.
 Examples:
   gpu
   gpu status --json
+  gpu status --prometheus
 """
 
 import argparse
+import sys
 
 from gpucoord.cli import board
 from gpucoord.cli.inbox import take_notices
@@ -19,10 +21,15 @@ from gpucoord.model.errors import Unreachable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--prometheus", action="store_true", help="print metrics, for node_exporter's textfile collector")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.prometheus:
+        _print_metrics()
+        return
     try:
         with connect() as connection:
             status = connection.call("status")
@@ -40,3 +47,14 @@ def run(args: argparse.Namespace) -> None:
         say(problem)
     for notice in notices:  # last, or a long board would scroll them away
         say(notice)
+
+
+def _print_metrics() -> None:
+    from gpucoord.cli.prometheus import exposition
+
+    status = None
+    try:
+        with connect() as connection:
+            status = connection.call("status")
+    finally:
+        sys.stdout.buffer.write(exposition(status).encode())  # UTF-8, whatever cron's locale

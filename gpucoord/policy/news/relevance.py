@@ -78,7 +78,7 @@ class Situation:
         if self.is_of_sweep(message) and message.event in (*ENDS, Event.STARTED):
             goes_on = any(lease.batch == message.batch for lease in self.live.values())
             return goes_on and not self.is_routine(message)
-        if message.event in (*ENDS, Event.RESTARTED):
+        if message.event in (*ENDS, Event.RESTARTED, Event.DIGEST):
             return True
         lease = self.live.get(message.lease_id or 0)
         return lease is not None and self._still_holds(message, lease)

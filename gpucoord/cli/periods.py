@@ -1,0 +1,57 @@
+"""`--since` and `--until`."""
+
+import argparse
+import re
+import time
+from datetime import datetime, timedelta
+
+from gpucoord.model.errors import BadRequest
+from gpucoord.model.units import DAY, HOUR, parse_duration
+
+EXAMPLES = '7d (ago), 2027-03-01, "2027-03-01 14:00", today or yesterday'
+
+
+def add_flags(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--since", metavar="WHEN", help=f"{EXAMPLES} (default: {default})")
+    parser.add_argument("--until", metavar="WHEN", help="up to, and not including, this (default: now)")
+    parser.add_argument("--month", metavar="YYYY-MM", help="that month, in place of those two")
+
+
+def read(args: argparse.Namespace) -> tuple[float | None, float | None]:
+    if args.month is None:
+        since, until = (None if text is None else _moment(text) for text in (args.since, args.until))
+        if since is not None and since >= (time.time() if until is None else until):
+            raise BadRequest("that period is empty: --since must be in the past, and before --until")
+        return since, until
+    if args.since or args.until:
+        raise BadRequest("--month is a whole period: leave out --since and --until")
+    if not re.fullmatch(r"(19[89]|2[0-9][0-9])[0-9]-(0?[1-9]|1[0-2])", args.month):
+        raise BadRequest(f"--month {args.month!r} is not a month: write it like 2027-03")
+    year, month = map(int, args.month.split("-"))
+    return datetime(year, month, 1).timestamp(), datetime(year + month // 12, month % 12 + 1, 1).timestamp()
+
+
+def edges(since: float, until: float) -> list[float]:
+    """Where a chart's bars begin: hours, days, weeks or four weeks, by this machine's clock."""
+    if until - since <= 1.5 * DAY:
+        first = datetime.fromtimestamp(since).replace(minute=0, second=0, microsecond=0).timestamp()
+        return [first + number * HOUR for number in range(int((until - first) / HOUR) + 1)]
+    step, day = next((days for days in (1, 7) if until - since <= 45 * days * DAY), 28), _midnight(since)
+    day -= timedelta(days=day.weekday() * (step > 1))
+    return [(day + timedelta(days=each)).timestamp() for each in range(0, int((until - since) / DAY) + 8, step)]
+
+
+def _midnight(moment: float) -> datetime:
+    return datetime.fromtimestamp(moment).replace(hour=0, minute=0, second=0, microsecond=0)
+
+
+def _moment(text: str) -> float:
+    word = text.strip().lower().removesuffix(" ago")
+    if word in ("now", "today", "yesterday"):
+        return time.time() if word == "now" else (_midnight(time.time()) - timedelta(days=word != "today")).timestamp()
+    try:
+        if re.match(r"[0-9]{4}-", word):
+            return max(0, datetime.fromisoformat(word.upper()).timestamp())
+        return time.time() - parse_duration(word)
+    except (BadRequest, ValueError, OverflowError):
+        raise BadRequest(f"{text!r} is not a time in the past: write it like {EXAMPLES}") from None

@@ -1,0 +1,49 @@
+"""Questions about the past."""
+
+import asyncio
+import time
+
+from gpucoord.coordinator.session import Json, Moments, Session
+from gpucoord.coordinator.tracking import live_view
+from gpucoord.model.errors import BadRequest
+from gpucoord.model.search import Search
+from gpucoord.policy.report import GROUPINGS
+
+LONGEST_HISTORY = 100_000
+
+
+async def history(
+    session: Session,
+    limit: int,
+    since: int | float | None = None,
+    until: int | float | None = None,
+    user: str | None = None,
+    state: str | None = None,
+    name: str | None = None,
+    node: str | None = None,
+    sweep: str | None = None,
+    with_members: bool = False,
+) -> list[Json]:
+    session.caller()
+    search = Search(since, until, user, state, name, node, session.lease(sweep).id if sweep else None, with_members)
+    found = await asyncio.to_thread(
+        session.coordinator.reports.room.history, search, max(0, min(limit, LONGEST_HISTORY))
+    )
+    views = []
+    for lease in found:
+        views.append(live_view(session, lease))
+        if len(views) % 500 == 0:
+            await asyncio.sleep(0)  # a long list must not hold up a grant
+    return views
+
+
+async def report(session: Session, since: int | float, until: int | float, by: str, edges: Moments) -> Json:
+    session.caller()
+    if by not in GROUPINGS or not all(type(each) in (int, float) for each in edges):
+        raise session.unknown_request()
+    if not 0 <= since < min(until, time.time()):
+        raise BadRequest("that period is empty, or has yet to begin: give a --since that is past, and before --until")
+    return await session.coordinator.reports.make(since, min(until, time.time()), by, edges, time.time())
+
+
+OPERATIONS = (history, report)

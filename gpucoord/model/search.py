@@ -1,0 +1,15 @@
+"""Which past leases are wanted."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Search:
+    since: float | None = None  # both are of a lease's end
+    until: float | None = None
+    user: str | None = None
+    state: str | None = None
+    name: str | None = None  # any part of it
+    node: str | None = None
+    sweep: int | None = None  # its members alone
+    with_members: bool = False
