@@ -104,13 +104,11 @@ def _announce(tracker: Tracker, submission: Submission) -> None:
         terms = f" for {format_duration(request.time_s)}"
         terms += "" if not request.strict else ", then it is stopped" if request.kind.has_session else ", then it ends"
         terms += "; after that it is stopped if somebody needs its GPUs" * _may_be_stopped_in_overtime(request)
-    elif request.kind is not Kind.JOB:
+    elif request.kind is not Kind.JOB and submission.outlook["empty_limit_s"]:
         terms = f", until released or empty for {format_duration(submission.outlook['empty_limit_s'])}"
     share = f"{format_size(request.share_mib)} of " if request.share_mib else ""
     say(f"lease {tracker.id} has {share}{describe.place(gpus)}{terms}")
-    _tell_of_other_directories(
-        {name: path for name, path in submission.other_directories.items() if name in tracker.nodes}
-    )
+    _tell_of_other_directories(submission.other_directories_on(tracker.nodes))
 
 
 def _may_be_stopped_in_overtime(request: Request) -> bool:
@@ -159,5 +157,5 @@ def exit_code_of(lease: dict[str, Any]) -> int:
 
 def _has_news(tracker: Tracker, submission: Submission) -> bool:
     """In a pipeline, standard error is the job's own unless there is something that must be said."""
-    is_elsewhere = tracker.lease["gpus"][0]["node"] in submission.other_directories
+    is_elsewhere = bool(submission.other_directories_on(tracker.nodes))
     return os.isatty(2) or submission.request.time_s is not None or is_elsewhere

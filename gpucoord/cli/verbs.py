@@ -33,7 +33,7 @@ GROUPS = {
     },
     "When GPUs are short": {
         "boost": "put somebody first in the queue until a deadline",
-        "simulate": "replay your history or a trace: what if there were one more node?",
+        "simulate": "replay your history or a trace: what if you had one more node?",
     },
     "Setting up": {
         "init": "check machines, write the config and start the coordinator",
@@ -44,6 +44,7 @@ GROUPS = {
         "doctor": "find what is wrong, and say how to fix it",
         "backup": "copy the live ledger",
         "completion": "print a completion script for your shell",
+        "slurm-config": "write Slurm's config for these nodes and quotas",
         "demo": "try gpucoord on simulated GPUs",
     },
 }
@@ -67,7 +68,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def load(verb: str) -> tuple[ModuleType, Parser]:
-    module = importlib.import_module(f"gpucoord.cli.commands.{verb}")
+    module = importlib.import_module(f"gpucoord.cli.commands.{verb.replace('-', '_')}")
     description, _, examples = (module.__doc__ or "").partition("\nExamples:")
     parser = Parser(
         prog=f"gpu {verb}",
@@ -84,7 +85,7 @@ def load(verb: str) -> tuple[ModuleType, Parser]:
 def overview() -> str:
     lines = ["usage: gpu [COMMAND] [OPTIONS]", "", "Share GPU machines over ssh and tmux, without collisions."]
     for title, group in GROUPS.items():
-        lines += ["", f"{title}:", *(f"  {verb:<12}{summary}" for verb, summary in group.items())]
+        lines += ["", f"{title}:", *(f"  {verb:<14}{summary}" for verb, summary in group.items())]
     lines += [
         "",
         "Examples:",

@@ -49,6 +49,8 @@ class NodeAccess:
     @classmethod
     def of(cls, route: Mapping[str, Any], connection: Connection) -> "NodeAccess":
         """`route` is what the coordinator knows of the node."""
+        if its_own := connection.access_to(route):
+            return its_own
         name, theirs, ours = route["name"], route.get("seat"), host.seat()
         if not (connection.is_own and "ssh" in route):
             node = cls.joined(connection.team, name, is_here=bool(theirs and theirs["files"] == ours["files"]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import socket
 
 from gpucoord import __version__
@@ -15,8 +16,10 @@ from gpucoord.nodes.payload import host
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any, Self
 
+    from gpucoord.client.access import NodeAccess
     from gpucoord.client.membership import Team
 
 GREETING_S = 10
@@ -63,6 +66,10 @@ class Connection:
     @property
     def knows_workloads(self) -> bool:
         return bool(self.greeting.get("protocol", 1) >= protocol.WITH_WORKLOADS)
+
+    def access_to(self, route: Mapping[str, Any]) -> NodeAccess | None:
+        """For a back end that has its own way onto nodes."""
+        return None
 
     def interrupt(self) -> None:
         self._line.interrupt()
@@ -149,6 +156,8 @@ def own_coordinator() -> Connection:
 
 def reach(may_prompt: bool = False, may_ssh: bool = True) -> Connection:
     """The joined team's coordinator, or else this account's own. It starts none."""
+    if slurm := _slurm_if_configured(may_prompt):
+        return slurm
     team = membership.load()
     if team is None:
         return own_coordinator()
@@ -174,6 +183,23 @@ def connect() -> Connection:
         if not startup.is_team_of_one():
             raise
         return startup.start_coordinator()
+
+
+def _slurm_if_configured(may_prompt: bool) -> Connection | None:
+    """The config is parsed only if it seems to say so: its reader takes longer to import than `gpu status` to run."""
+    try:
+        with open(host.config_file(), "rb") as file:
+            text = file.read().replace(b"\0", b"").lower()
+    except OSError:
+        return None
+    if not re.search(rb"(?m)^[^#\n]*backend[^#\n]*slurm", text):
+        return None
+    from gpucoord.client.slurm.connection import SlurmConnection
+    from gpucoord.config.paths import config_path
+    from gpucoord.config.read import load
+
+    settings = load(config_path())
+    return SlurmConnection(settings.slurm, may_prompt) if settings.backend == "slurm" else None
 
 
 def _dial(team: Team, may_prompt: bool) -> tuple[Line, str]:

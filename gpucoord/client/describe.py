@@ -62,7 +62,7 @@ def place(gpus: list[Json]) -> str:
     """As in `node01:0,3`, or `n1:0,1 n2:0,1`."""
     indexes: dict[str, list[str]] = {}
     for gpu in gpus:
-        indexes.setdefault(gpu["node"], []).append(str(gpu["index"]))
+        indexes.setdefault(gpu["node"], []).append("?" if gpu["index"] is None else str(gpu["index"]))
     return " ".join(f"{node}:{','.join(each)}" for node, each in indexes.items())
 
 

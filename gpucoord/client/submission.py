@@ -1,7 +1,7 @@
 """From a request to a lease."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,8 @@ class Submission:
             connection.check_versions(WITH_WORKLOADS)
         self.request = request = replace(request, mig=connection.knows_workloads)
         self.outlook = self.preview()  # first: it waits for nodes that are still connecting
+        if self.outlook.get("is_always_strict") and request.time_s:
+            self.request = replace(request, strict=True)
         self._routes = connection.call("routes")
         here = node_here(self._routes)
         if request.kind is Kind.PROCESS:
@@ -39,7 +41,9 @@ class Submission:
         if self.request.nodes != request.nodes:
             self.outlook = self.preview()
         self._unstaged, self._here, self._node_was_named = self.request, here, bool(request.nodes)
-        if job:
+        if job and "staged_at" in self.outlook:
+            self._stage_once(job, dry_run)
+        elif job:
             # One that needs many nodes, now or later, waits to hear from them all.
             needs_all = request.node_count > 1 or request.members or request.restart
             self._stage(job, [] if needs_all else [spot[0]["node"] for spot in self.outlook["spots"]], dry_run)
@@ -75,6 +79,10 @@ class Submission:
         ready = self._staging.ready if self._staging else {}
         return {name: staged["directory"] for name, staged in ready.items() if not staged["shared"]}
 
+    def other_directories_on(self, nodes: Collection[str]) -> dict[str, str]:
+        is_one_place = "staged_at" in self.outlook
+        return {name: path for name, path in self.other_directories.items() if is_one_place or name in nodes}
+
     @property
     def missing_secrets(self) -> list[str]:
         """Of a job that is run again."""
@@ -97,6 +105,15 @@ class Submission:
         if self.request.nodes and here not in self.request.nodes:
             raise BadRequest(f"a process here can only use the GPUs of {here}: leave out --on")
         self.request = replace(self.request, nodes=(here,))
+
+    def _stage_once(self, job: Job, dry_run: bool) -> None:
+        """Where every node shares the files of one place, and the back end chooses among them."""
+        place = NodeAccess.of(self.outlook["staged_at"], self._connection)
+        job = job.under(self.request, {place.name: place.name} if self.request.rendezvous else {})
+        staging = self._staging = Staging(self._token, job, {place.name: place}, (), dry_run, None)
+        staging.stage(on_a_node=place.is_direct, node_was_named=False)
+        if not staging.ready:
+            raise staging.refusal()
 
     def _stage(self, job: Job, roomy: Sequence[str], dry_run: bool) -> None:
         down = {name: trouble for name, trouble in self.outlook["candidates"].items() if trouble}

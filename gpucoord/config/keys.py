@@ -117,4 +117,5 @@ KEYS: dict[str, dict[str, Callable[[object], object]]] = {
     "nodes": {"ssh": _ssh_target, "probe": _probe, "python": _text, **LIMITS},
     "users": {"weight": _weight, "slack": _text, "discord": _discord_id, "guarantee": _gpus, **LIMITS},
     "groups": {"members": _texts, "guarantee": _gpus, **LIMITS},
+    "slurm": {"ssh": _ssh_target, "python": _text, "options": _texts},
 }

@@ -1,6 +1,5 @@
 """Where the config, the ledger and the coordinator's log are."""
 
-import os
 from pathlib import Path
 
 from gpucoord.model.settings import Settings
@@ -8,7 +7,7 @@ from gpucoord.nodes.payload import host
 
 
 def config_path() -> Path:
-    return Path(os.environ.get("GPUCOORD_CONFIG") or "~/.config/gpucoord/config.toml").expanduser().absolute()
+    return Path(host.config_file()).absolute()
 
 
 def ledger_path(settings: Settings) -> Path:

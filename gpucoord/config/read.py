@@ -20,10 +20,12 @@ from gpucoord.model.settings import (
     Quota,
     Quotas,
     Settings,
+    SlurmSettings,
 )
 from gpucoord.model.text import nearest
 from gpucoord.policy.quotas import check_consistent
 
+BACKENDS = ("ssh", "slurm")
 SLACK_HANDLE = re.compile(r"<@(\w+)>|@?([\w.-]{1,64})")
 NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
@@ -63,7 +65,9 @@ def parse(text: str) -> Settings:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise BadRequest(f'not valid TOML: {error}. Text and times need plain quotes, as in poll = "2s"') from None
-    _check_keys(document, [*KEYS, "hooks"], "")
+    _check_keys(document, [*KEYS, "hooks", "backend"], "")
+    if (backend := document.get("backend", "ssh")) not in BACKENDS:
+        raise BadRequest(f'backend: {backend!r} is not "ssh" or "slurm"')
     coordinator, policy, notices = (
         _read_table(document.get(name, {}), name, name) for name in ("coordinator", "policy", "notices")
     )
@@ -90,6 +94,8 @@ def parse(text: str) -> Settings:
         tuple(read_hooks(document.get("hooks", []))),
         {kind: known for kind, known in handles.items() if known},
         Prices(**_read_table(document.get("prices", {}), "prices", "prices")),
+        backend,
+        SlurmSettings(**_read_table(document.get("slurm", {}), "slurm", "slurm")),
         tuple(f"users.{name}.slack" for name, match in slack.items() if not match),  # any text has been accepted there
     )
 
@@ -129,6 +135,8 @@ def _check_keys(table: dict[str, Any], known: list[str], prefix: str) -> None:
     for key in table:
         if key in known:
             continue
+        if key == "backend":
+            raise BadRequest(f"unknown key {prefix + key!r}: `backend` belongs at the top, before any [table]")
         if home := next((kind for kind, keys in KEYS.items() if key in keys), None):
             header = f"{home}.NAME" if home in NAMED else home
             raise BadRequest(f"unknown key {prefix + key!r}: `{key}` belongs under [{header}]")

@@ -12,6 +12,7 @@ from gpucoord.coordinator.views import boost_view, iso, node_view, shares_view
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.model.orders import Change
+from gpucoord.model.snapshot import Node
 from gpucoord.model.units import LONGEST_S
 from gpucoord.policy import steps, sweeps
 from gpucoord.policy.admission import check_extension
@@ -68,11 +69,28 @@ async def track(
 
 
 async def rules(session: Session) -> Json:
-    """What `gpu simulate` needs to decide as this coordinator would."""
+    """What `gpu simulate` needs to decide as this coordinator would, and `gpu slurm-config` to have Slurm do so."""
     session.caller()
     snapshot = await readiness.settled(session.coordinator)
     sizes = {node.name: len(node.whole_gpus) for node in snapshot.nodes if node.whole_gpus}
-    return {"sizes": sizes, "policy": asdict(snapshot.policy), "quotas": asdict(snapshot.quotas)}
+    settings = session.coordinator.config.settings
+    return {
+        "sizes": sizes,
+        "policy": asdict(snapshot.policy),
+        "quotas": asdict(snapshot.quotas),
+        "hardware": {node.name: _hardware(node, session.fleet.route(node.name)) for node in snapshot.nodes},
+        "accounts": sorted(session.team.accounts),
+        "admins": [session.team.owner, *settings.coordinator.admins],
+    }
+
+
+def _hardware(node: Node, facts: Json) -> Json:
+    gpus = [
+        {"index": gpu.index, "name": gpu.name, "minor": gpu.minor, "is_split": gpu.mig_instances is not None}
+        for gpu in (each.reading for each in node.gpus)
+        if gpu.parent is None
+    ]
+    return {key: facts.get(key) for key in ("hostname", "cpus", "memory_mib")} | {"gpus": gpus}
 
 
 async def mine(session: Session) -> Json:

@@ -74,6 +74,13 @@ class Prices:
 
 
 @dataclass(frozen=True)
+class SlurmSettings:
+    ssh: str = LOCAL
+    python: str = "python3"
+    options: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Secret:
     """Where to find one. Just one of the three is set."""
 
@@ -106,4 +113,6 @@ class Settings:
     hooks: tuple[Hook, ...] = ()
     handles: dict[str, dict[str, str]] = field(default_factory=dict)  # for mentions: by kind of hook, then by person
     prices: Prices = field(default_factory=Prices)
+    backend: str = "ssh"
+    slurm: SlurmSettings = field(default_factory=SlurmSettings)
     unused: tuple[str, ...] = ()  # keys that are set, and have no effect

@@ -11,6 +11,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from typing import Any
 
 from . import files, grid, host, preflight, procs, recipes, wire
@@ -154,7 +155,7 @@ def locate(token: str, node: str, attempt: int) -> dict[str, Any]:
     """The session by its id, since people rename theirs."""
     run, tmux = Run.of(token, node, attempt), shutil.which("tmux") or "tmux"
     for window in run.live_windows():
-        path, server, number = run.read(f"{window}.window")["tmux"].rsplit(",", 2)
+        path, server, number = (run.read(f"{window}.window")["tmux"] or ",,").rsplit(",", 2)
         question = [tmux, "-S", path, "list-sessions", "-F", "#{pid} #{session_id}"]
         if f"{server} ${number}" in subprocess.run(question, capture_output=True, text=True).stdout.splitlines():
             return {"tmux": tmux, "socket": path, "session": f"${number}"}
@@ -217,6 +218,14 @@ def _forward_input(line: socket.socket | None) -> None:
     os._exit(0)  # the client is gone
 
 
+def _has_begun(token: str, node: str, attempt: int) -> bool:
+    return Run.of(token, node, attempt).has(f"{MAIN}.window")
+
+
 def main(verb: str, args: dict[str, Any], state_home: str | None) -> None:
+    # Slurm calls a job running a moment before its supervisor is.
+    deadline = time.monotonic() + args.pop("patience", 0)
+    while time.monotonic() < deadline and not _has_begun(args["token"], args["node"], args["attempt"]):
+        time.sleep(0.05)
     verbs = (stage, discard, interrupt, find, locate, programs, params, other_windows, output)
     wire.run_errand(verbs, verb, args, state_home)

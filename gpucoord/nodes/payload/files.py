@@ -73,6 +73,17 @@ def write(path: str, content: str, replace: bool = True, mode: int = 0o600) -> b
     return True
 
 
+def install(name: str, program: str) -> str:
+    """Named by its content, so that an upgrade never changes the code of a running lease."""
+    import hashlib  # a supervisor has no use for it
+
+    path = os.path.join(host.state_dir(), "lib", f"{name}-{hashlib.sha256(program.encode()).hexdigest()[:16]}")
+    if not os.path.exists(path):
+        make_private_dir(os.path.dirname(path))
+        write(path, program)
+    return path
+
+
 def remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)

@@ -5,7 +5,6 @@ It takes no command, path or variable name from the coordinator, and checks ever
 
 from __future__ import annotations
 
-import hashlib
 import os
 import select
 import shutil
@@ -108,26 +107,25 @@ class Gate:
             session = tmux.unused_session_name(f"gpu-{label.replace('.', '_')}", token[:6])
             run.write("lease.json", record)
             run.write("orders.json", orders)
-            command = [sys.executable, "-I", "-S", "-X", "utf8", self._install_supervisor(), run.directory]
+            command = [
+                sys.executable,
+                "-I",
+                "-S",
+                "-X",
+                "utf8",
+                files.install("supervisor", self._supervisor),
+                run.directory,
+            ]
             tmux.open_session(session, [*command, files.MAIN], command)
         except (OSError, tmux.TmuxError) as error:
             return SessionWatch(run, failure=f"could not start on {self.node}: {error}")
         return SessionWatch(run, START_DEADLINE_S, f"tmux on {self.node} did not start it")
 
-    def _install_supervisor(self) -> str:
-        """Named by its content, so that an upgrade never changes the code of a running lease."""
-        digest = hashlib.sha256(self._supervisor.encode()).hexdigest()[:16]
-        path = os.path.join(host.state_dir(), "lib", f"supervisor-{digest}")
-        if not os.path.exists(path):
-            files.make_private_dir(os.path.dirname(path))
-            files.write(path, self._supervisor)
-        return path
-
 
 def _check_member(job: dict[str, Any], token: str, sweep_token: str, number: int) -> None:
     """A member's token follows from its number, so that none can be started twice under two."""
     grid.point(job["sweep"], number)
-    if token != hashlib.sha256(f"{sweep_token}.{number}".encode()).hexdigest()[:32]:
+    if token != grid.token_of(sweep_token, number):
         raise ValueError("malformed member")
 
 
@@ -158,7 +156,10 @@ def main(node: str, supervisor: str, cluster: str, coordinator: str | None) -> N
     """The coordinator's own gate, which is sent down the link."""
     if coordinator:
         notice.keep_posted(host.cluster_name(cluster), coordinator)
-    serve(Gate(node, supervisor, is_own=True), cluster=host.cluster_name(cluster), hostname=socket.gethostname())
+    size = {"cpus": os.cpu_count(), "memory_mib": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // 2**20}
+    serve(
+        Gate(node, supervisor, is_own=True), **size, cluster=host.cluster_name(cluster), hostname=socket.gethostname()
+    )
 
 
 def serve(gate: Gate, **more_facts: object) -> None:

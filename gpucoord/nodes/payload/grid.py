@@ -16,6 +16,12 @@ def variable_of(param: str) -> str:
     return f"GPU_PARAM_{param.upper()}"
 
 
+def token_of(sweep_token: str, member: int) -> str:
+    import hashlib  # a supervisor has no use for it
+
+    return hashlib.sha256(f"{sweep_token}.{member}".encode()).hexdigest()[:32]
+
+
 def point(sweep: dict[str, Any], member: int) -> tuple[int, dict[str, str]]:
     """Its array index and its parameters. The last axis runs fastest, and --array is the last."""
     if type(member) is not int or not any(member in range(*each) for each in sweep["members"]):

@@ -13,6 +13,10 @@ def state_dir() -> str:
     return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "gpucoord")
 
 
+def config_file() -> str:
+    return os.path.expanduser(os.environ.get("GPUCOORD_CONFIG") or "~/.config/gpucoord/config.toml")
+
+
 def cluster_name(default: str = "default") -> str:
     return os.environ.get("GPUCOORD_CLUSTER") or default
 

@@ -57,6 +57,11 @@ def dismiss_server() -> None:
         _tmux(["set", "-s", "exit-empty", "on"])
 
 
+def end_server() -> None:
+    with contextlib.suppress(TmuxError):
+        _tmux(["kill-server"])
+
+
 def open_session(name: str, first_window: list[str], other_windows: list[str]) -> None:
     target = f"={name}:"
     _tmux(

@@ -89,7 +89,11 @@ def _facts(lease: Json) -> Iterator[tuple[str, str | None]]:
     if not lease["gpus"]:
         length = f" for {format_duration(lease['time_s'])}" if lease["time_s"] else ""
         yield "Wants", describe.wants(lease) + length
-        yield "In line", lease["position"] and f"number {lease['position']} ({lease['tier'].replace('_', ' ')})"
+        yield (
+            "In line",
+            lease["position"]
+            and f"number {lease['position']}" + (f" ({lease['tier'].replace('_', ' ')})" if lease["tier"] else ""),
+        )
         yield "Booked", lease["booked_at"] and moment(lease["booked_at"])
         yield "Starts", lease["position"] and expected_start(lease["eta"])
         yield "Why", lease["reason"]

@@ -46,7 +46,7 @@ def _heading(scene: Scene, width: int) -> list[Line]:
 
 def _request(scene: Scene, lease: Json, width: int) -> Line:
     owner, (who, name) = describe.owner(lease), _widths(width)
-    tier = "" if lease["tier"] == "within_share" or width < 100 else f"{lease['tier'].replace('_', ' ')}; "
+    tier = "" if lease["tier"] in (None, "within_share") or width < 100 else f"{lease['tier'].replace('_', ' ')}; "
     return [
         (f"{lease['position'] or '-':>4}", "bold"),
         (" " + fit(f"#{lease['id']} {owner}", who), colour_of(owner) + " bold" * scene.picture.is_mine(lease)),

@@ -1,0 +1,43 @@
+"""Write Slurm's config for the nodes, weights, quotas and half-life that you have.
+
+It writes slurm.conf, gres.conf, cgroup.conf and accounts.cfg, and says what
+has no equivalent in Slurm. It installs nothing, and changes no node.
+
+Examples:
+  gpu slurm-config slurm
+"""
+
+import argparse
+from pathlib import Path
+
+from gpucoord.cli.inbox import connect_and_tell
+from gpucoord.cli.terminal import wrap
+from gpucoord.client.slurm.export import Export
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.protocol import WITH_REPORTS
+from gpucoord.model.text import commas
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="where to write them; it is made if need be")
+    parser.add_argument("--force", action="store_true", help="replace files that are there")
+
+
+def run(args: argparse.Namespace) -> None:
+    with connect_and_tell() as connection:
+        connection.check_versions(WITH_REPORTS)
+        rules = connection.call("rules")
+    if not any(node["gpus"] for node in rules["hardware"].values()):
+        raise GpuError("no node's GPUs have been seen, so there is nothing to export: see `gpu doctor`")
+    export = Export(rules, connection.greeting["address"].rpartition("@")[2].partition(".")[0])
+    files = export.files()
+    if not args.force and (there := [name for name in files if (args.folder / name).exists()]):
+        raise BadRequest(
+            f"{args.folder} already has {commas(there)}: name another folder, or replace them with --force"
+        )
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (args.folder / name).write_text(text)
+    print("\n".join([*wrap(f"Wrote {commas(files)} in {args.folder}.", ""), "", "With no equivalent in Slurm:"]))
+    for remark in export.without_equivalent():
+        print("- " + "\n".join(wrap(remark, "  "))[2:])

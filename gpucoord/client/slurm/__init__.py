@@ -1,0 +1,1 @@
+"""The same operations as a coordinator's, carried out on a Slurm cluster; and that cluster's config."""

@@ -1,0 +1,157 @@
+"""What a Slurm cluster has in it. Answers are kept for a moment, so that no loop of ours can hammer its controller."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from gpucoord.client.slurm import records, views
+from gpucoord.client.slurm.access import LoginNode
+from gpucoord.client.slurm.options import split_id
+from gpucoord.client.slurm.records import Record
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.lease import ENDED, HOLDING, State
+from gpucoord.model.settings import SlurmSettings
+from gpucoord.nodes.payload import host
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+JOB_KEPT_S, NODES_KEPT_S, POSITIONS_KEPT_S = 0.3, 2.0, 60.0
+
+
+class Cluster:
+    def __init__(self, settings: SlurmSettings) -> None:
+        self.settings, self.login, self.began = settings, LoginNode(settings), time.monotonic()
+        self._kept: dict[object, tuple[float, Any]] = {}
+        self._has_accounts, self._discarded = True, set[str]()
+        self.changed_at = -math.inf  # by this process
+
+    @cached_property
+    def me(self) -> str:
+        return host.user_name(os.getuid()) if self.login.is_direct else self.login.run("id", "-un").split()[-1]
+
+    def forget(self) -> None:
+        self._kept = {key: kept for key, kept in self._kept.items() if isinstance(key, tuple)}  # those stay true
+        self.changed_at = time.monotonic()
+
+    def position_of(self, job: str) -> int | None:
+        """It takes the whole queue to tell, so that is asked for seldom."""
+        return self._recent("positions", POSITIONS_KEPT_S, lambda: views.positions(self.queue())).get(job)
+
+    def discard_job_file(self, token: str) -> None:
+        if token not in self._discarded:
+            self._discarded.add(token)
+            with contextlib.suppress(GpuError):
+                self.login.ask("discard", token=token)
+
+    def nodes(self, leases: list[Json] | None = None) -> list[Json]:
+        holders: dict[tuple[str, int], list[str]] = {}
+        for lease in leases or ():
+            for gpu in lease["gpus"]:
+                holders.setdefault((gpu["node"], gpu["index"]), []).append(lease["id"])
+        rows = self._recent("nodes", NODES_KEPT_S, lambda: records.nodes(self.login))
+        return [views.node_view(row, holders) for row in rows]
+
+    def queue(self) -> list[Record]:
+        return [
+            each for each in self._recent("all", JOB_KEPT_S, lambda: records.in_controller(self.login)) if each.gpus
+        ]
+
+    def live(self) -> list[Json]:
+        """As in `gpu status`: jobs, sweeps, and those of their members that hold GPUs."""
+        everything = self.queue()
+        jobs = {each.job for each in everything if views.state_of(each) not in ENDED}
+        holding = [each for each in everything if views.state_of(each) in HOLDING]
+        granted, places = records.granted(self.login) if holding else {}, views.positions(everything)
+        found = self._completed([each for each in everything if each.job in jobs])
+        leases = [self._whole(some, granted) | {"position": places.get(job)} for job, some in _by_job(found).items()]
+        return leases + [views.lease_view(each, granted, each.members[0]) for each in holding if each.members]
+
+    def past(self, *which: str, with_members: bool = False) -> list[Json]:
+        """Newest first. Without accounts, only the last few minutes."""
+        recent = self.queue()
+        known = _by_job(_merged(recent, [each for each in records.in_accounts(self.login, *which) or () if each.gpus]))
+        if with_members:
+            leases = [
+                views.lease_view(each, {}, number)
+                for some in known.values()
+                for each in some
+                for number in each.members
+            ]
+        else:
+            leases = [self._whole(some, {}) for some in known.values()]
+        return sorted((each for each in leases if each["ended_at"]), key=lambda each: each["ended_at"], reverse=True)
+
+    def records_of(self, job: str) -> list[Record]:
+        def fetch() -> list[Record]:
+            found = self._completed(records.in_controller(self.login, job)) or records.in_accounts(
+                self.login, f"--jobs={job}"
+            )
+            # A member's raw id is not one of ours.
+            found = [each for each in found or () if each.job == job]
+            if found and not found[0].about and found[0].user == self.me:
+                comment = self._recent(
+                    ("about", job), float("inf"), lambda: self.login.ask("recall", "slurm_errand", job=int(job))
+                )
+                return [replace(each, comment=comment["about"]) for each in found]
+            return found
+
+        return self._recent(job, JOB_KEPT_S, fetch)
+
+    def lease(self, label: str) -> tuple[Json, Record]:
+        job, member = split_id(label)
+        found = [each for each in self.records_of(job) if member is None or member in each.members]
+        if not found:
+            raise BadRequest(f"there is no lease {label!r}: `gpu status` and `gpu history` list them")
+        record, granted = found[0], {}
+        if views.state_of(record) in HOLDING and (member is not None or not record.members):
+            granted = self._recent(
+                ("gpus", record.raw_id), float("inf"), lambda: records.granted(self.login, record.raw_id)
+            )
+        elif kept := self._kept.get(("gpus", record.raw_id)):
+            granted = kept[1] if record.nodes else {}
+        return self._whole(found, granted) if member is None else views.lease_view(record, granted, member), record
+
+    def _whole(self, found: list[Record], granted: views.Granted) -> Json:
+        if found[0].members:  # accounts leave out members that were cancelled before they started
+            return views.sweep_view(found, State.RELEASED if self._has_accounts else State.LOST)
+        return views.lease_view(found[0], granted)
+
+    def _completed(self, recent: list[Record]) -> list[Record]:
+        """With the members of sweeps that the controller has already let go of."""
+        arrays = {job: some for job, some in _by_job(recent).items() if some[0].members}
+        short = [job for job, some in arrays.items() if len(views.member_states(some)) < some[0].about.get("size", 0)]
+        older = records.in_accounts(self.login, "--allusers", f"--jobs={','.join(short)}") if short else []
+        self._has_accounts = older is not None
+        return _merged(recent, older or [])
+
+    def _recent(self, key: object, seconds: float, fetch: Callable[[], T]) -> T:
+        at, answer = self._kept.get(key, (0, None))
+        if answer is None or time.monotonic() - at > seconds:
+            answer = fetch()
+            self._kept[key] = time.monotonic(), answer
+        return answer  # type: ignore[no-any-return]
+
+
+def _by_job(found: list[Record]) -> dict[str, list[Record]]:
+    jobs: dict[str, list[Record]] = {}
+    for record in found:
+        jobs.setdefault(record.job, []).append(record)
+    return dict(sorted(jobs.items(), key=lambda each: (len(each[0]), each[0])))
+
+
+def _merged(recent: list[Record], older: list[Record]) -> list[Record]:
+    """The controller's word comes first: accounts lag behind it."""
+    listed = {(each.job, number) for each in recent for number in each.members or [-1]}
+    rest = (
+        replace(each, members=tuple(n for n in each.members if (each.job, n) not in listed))
+        for each in older
+        if each.members
+    )
+    singles = [each for each in older if not each.members and (each.job, -1) not in listed]
+    return [*recent, *singles, *(each for each in rest if each.members)]

@@ -1,0 +1,164 @@
+"""Slurm's jobs and nodes as the JSON that a coordinator gives. What Slurm does not know is null."""
+
+import signal
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from gpucoord.client.slurm.records import Record, gres, indexes
+from gpucoord.model.lease import ENDED, HOLDING, State
+from gpucoord.model.members import FAILURES
+
+Json = dict[str, Any]
+Granted = Mapping[str, Sequence[tuple[str, int | None]]]
+
+STATES = {
+    **dict.fromkeys(
+        ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"), State.QUEUED
+    ),
+    "CONFIGURING": State.STARTING,
+    **dict.fromkeys(("COMPLETING", "STAGE_OUT"), State.STOPPING),
+    "COMPLETED": State.COMPLETED,
+    **dict.fromkeys(("FAILED", "OUT_OF_MEMORY"), State.FAILED),
+    **dict.fromkeys(("CANCELLED", "REVOKED"), State.RELEASED),
+    **dict.fromkeys(("TIMEOUT", "DEADLINE", "PREEMPTED"), State.EXPIRED),
+    **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL"), State.LOST),
+}
+ENDINGS = {"TIMEOUT": "stopped at its strict time limit", "COMPLETED": None, "FAILED": None, "CANCELLED": "cancelled"}
+NOT_IN_LINE = ("Dependency", "JobArrayTaskLimit", "JobHeld", "BeginTime")
+NEVER_SET = (
+    *("booked_at", "reclaim", "reclaim_at", "gate_trouble", "min_memory_mib", "share_mib", "port", "code_changed"),
+    *("position", "tier", "sweep"),
+)
+READINGS = ("memory_total_mib", "memory_used_mib", "utilization_pct", "temperature_c", "power_w", "power_limit_w")
+
+
+def iso(moment: float | None) -> str | None:
+    return None if moment is None else datetime.fromtimestamp(moment).astimezone().isoformat(timespec="milliseconds")
+
+
+def state_of(record: Record) -> State:
+    if record.state == "CANCELLED" and record.reason == "DependencyNeverSatisfied":
+        return State.FAILED
+    return STATES.get(record.state, State.RUNNING)
+
+
+def lease_view(record: Record, granted: Granted, member: int | None = None) -> Json:
+    state, about = state_of(record), record.about
+    began = record.started_at if record.nodes and state is not State.QUEUED else None
+    kind = "shell" if about.get("kind") == "shell" else "job"
+    killer = record.signal or (
+        signal.SIGTERM if state in (State.RELEASED, State.EXPIRED) and not record.exit_code else 0
+    )
+    has_code = began and state in ENDED and state is not State.LOST and kind == "job"
+    end = iso(began + record.limit_s) if began and record.limit_s else None
+    places = granted.get(record.raw_id) or [
+        (node, None) for node in record.nodes for _ in range(record.gpus // len(record.nodes))
+    ]
+    return dict.fromkeys(NEVER_SET) | {
+        "id": record.job if member is None else f"{record.job}.{member}",
+        "user": record.user,
+        "account": record.user,
+        "state": state,
+        "kind": kind,
+        "name": record.name,
+        "note": about.get("note"),
+        "gpus": [{"node": node, "index": index, "uuid": None} for node, index in places] if began else [],
+        "gpu_count": record.gpus,
+        "node_count": record.node_count,
+        "type": about.get("model"),
+        "after": [each for each in about.get("after", ()) if isinstance(each, str)],
+        "snapshot": about.get("snapshot"),
+        "member_of": None if member is None else record.job,
+        "time_s": record.limit_s,
+        "strict": record.limit_s is not None,
+        **dict.fromkeys(("overtime", "preemptible", "restart"), False),
+        "restarts": 0,
+        "max_time_s": {},
+        "submitted_at": iso(record.submitted_at or record.started_at or 0),
+        "started_at": iso(began),
+        "expires_at": end,
+        "stop_at": end,
+        "ended_at": iso(record.ended_at or began or record.submitted_at) if state in ENDED else None,
+        "exit_code": (128 + killer if killer else record.exit_code) if has_code else None,
+        "signal": int(killer) if has_code and killer else None,
+        "reason": _reason(record, state),
+        "eta": iso(record.started_at) if state is State.QUEUED else None,
+        "incidents": [],
+    }
+
+
+def member_states(records: Iterable[Record]) -> dict[int, State]:
+    return {number: state_of(record) for record in records for number in record.members}
+
+
+def sweep_view(records: Sequence[Record], forgotten_as: State) -> Json:
+    """`forgotten_as` is what members that Slurm no longer lists are taken for."""
+    views, states = [lease_view(record, {}) for record in records], Counter(member_states(records).values())
+    size = max(records[0].about.get("size", 0), states.total())
+    states[forgotten_as] += size - states.total()
+    began = min(filter(None, (view["started_at"] for view in views)), key=datetime.fromisoformat, default=None)
+    waiting = next((view for view in views if view["state"] is State.QUEUED), None)
+    view = (waiting or views[0]) | dict.fromkeys(("expires_at", "stop_at", "ended_at", "exit_code", "signal"))
+    counts = {state: states[state] for state in State}
+    view |= {
+        "gpus": [],
+        "started_at": began,
+        "sweep": {"members": size, "at_once": records[0].about.get("at_once"), "states": counts},
+    }
+    if waiting or any(states[state] for state in HOLDING):
+        return view | {"state": State.RUNNING if began else State.QUEUED, "reason": waiting and waiting["reason"]}
+    view["ended_at"] = max((each["ended_at"] for each in views), key=datetime.fromisoformat)
+    if states[State.COMPLETED] == size:
+        return view | {"state": State.COMPLETED, "exit_code": 0, "reason": None}
+    failed = [each for each in views if each["state"] in FAILURES]
+    if failures := sum(states[State(state)] for state in FAILURES):
+        code = next(filter(None, (each["exit_code"] for each in failed)), 1)
+        why = (
+            f"{failures} of {size} members failed"
+            if failed
+            else "Slurm keeps no accounts here, and has forgotten some members"
+        )
+        return view | {"state": State.FAILED, "exit_code": code, "reason": why}
+    return view | {"state": State.RELEASED, "reason": "cancelled"}
+
+
+def positions(records: Iterable[Record]) -> dict[str, int]:
+    """Among those that wait for GPUs, by Slurm's priority."""
+    waiting = [each for each in records if state_of(each) is State.QUEUED and not each.reason.startswith(NOT_IN_LINE)]
+    jobs = dict.fromkeys(
+        each.job for each in sorted(waiting, key=lambda each: (-each.priority, len(each.job), each.job))
+    )
+    return {job: position for position, job in enumerate(jobs, 1)}
+
+
+def node_view(row: Mapping[str, str], holders: Mapping[tuple[str, int], list[str]]) -> Json:
+    name, word = row["NodeList"], row["StateLong"]
+    is_down = word.endswith("*") or word.startswith(("down", "fail", "inval", "unk"))
+    state = "unreachable" if is_down else "drained" if word.startswith(("drain", "maint", "reboot")) else "up"
+    models = [kind for kind, number in gres(row["Gres"]) for _ in range(number)]
+    used = indexes(row["GresUsed"]) or range(sum(number for _, number in gres(row["GresUsed"])))
+    unused = {"up": "free", "drained": "drained", "unreachable": "unknown"}[state]
+    gpus = [
+        {"index": index, "uuid": None, "name": model, "state": "leased" if index in used else unused, "detail": None}
+        | {"leases": holders.get((name, index), []), "mig_of": None, "processes": []}
+        | dict.fromkeys(READINGS)
+        for index, model in enumerate(models)
+    ]
+    detail = (
+        None if state == "up" else f"Slurm says {word}" + f": {row['Reason']}" * (row["Reason"] not in ("", "none"))
+    )
+    return {"name": name, "state": state, "detail": detail, "source": None, "age_s": None, "gpus": gpus}
+
+
+def _reason(record: Record, state: State) -> str | None:
+    if state is State.QUEUED:
+        return f"Slurm's reason is {record.reason}" if record.reason else None
+    if state is State.FAILED and not record.nodes:
+        return (
+            "--after can no longer be met"
+            if "Dependency" in record.reason
+            else f"Slurm's reason is {record.reason or 'not given'}"
+        )
+    return ENDINGS.get(record.state, f"Slurm says {record.state}") if state in ENDED else None

@@ -1,0 +1,100 @@
+"""What Slurm runs on each node of a job: it stands in for the gate, and ends as the job's command did."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+from . import files, grid, tmux, variables
+from .files import MAIN, Run
+from .watch import SessionWatch
+
+KILL_AFTER_S = 25  # within Slurm's usual KillWait
+START_DEADLINE_S = 60
+FIRST_PORT, PORTS = 20000, 9000
+FROM_SLURM = ("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
+
+def main(supervisor: str) -> None:
+    state_dir, token, staged_at = sys.argv[1:]
+    os.environ["XDG_STATE_HOME"] = os.path.dirname(state_dir)
+    os.environ.pop("XDG_RUNTIME_DIR", None)  # or tmux would be moved out of the job's cgroup
+    record = _record(token, staged_at)
+    run = Run.of(record.pop("token"), os.environ["SLURMD_NODENAME"], 1)
+    files.make_private_dir(run.directory)
+    run.write("lease.json", record)
+    run.write("orders.json", {"stop_at": None, "kill_after": KILL_AFTER_S, "go": True})
+    asked_by_slurm: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        asked_by_slurm.append(number)
+        run.ask_to_stop("stopped", signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, stop)
+    news = _see_through(
+        run, record, [sys.executable, "-I", "-S", "-X", "utf8", files.install("supervisor", supervisor)]
+    )
+    if news["outcome"] == "stopped" and not asked_by_slurm:  # by its `gpu run`, and Slurm should record that
+        subprocess.run(["scancel", record["slurm_id"]])
+    if news["outcome"] in ("broken", "lost"):
+        sys.exit(f"gpu: {news['detail']}")
+    if news["signal"] and not record["shell"]:
+        with contextlib.suppress(OSError):  # KILL has no handler to put back
+            signal.signal(news["signal"], signal.SIG_DFL)
+        os.kill(os.getpid(), news["signal"])
+    os._exit(0 if record["shell"] else news["exit_code"] or 0)
+
+
+def _record(token: str, staged_at: str) -> dict[str, Any]:
+    env, path = os.environ, files.job_path(token, staged_at)
+    job = files.read_json(path) or sys.exit(f"gpu: {path} is not on this node. Nodes must share the login node's homes")
+    member = int(env["SLURM_ARRAY_TASK_ID"]) if "sweep" in job else None
+    label = env["SLURM_JOB_ID"] if member is None else f"{env['SLURM_ARRAY_JOB_ID']}.{member}"
+    added, rank = {name: value for name, value in env.items() if name.startswith(FROM_SLURM)}, int(env["SLURM_NODEID"])
+    if "peers" in job:
+        first = subprocess.check_output(
+            ["scontrol", "show", "hostnames", env["SLURM_JOB_NODELIST"]], text=True
+        ).split()[0]
+        gpus, port = len(env.get("CUDA_VISIBLE_DEVICES", "").split(",")), FIRST_PORT + int(env["SLURM_JOB_ID"]) % PORTS
+        added.update(variables.of_rank(rank, job["nodes"], gpus, first, port))
+    added.pop("SLURM_CONF", None)  # it says where Slurm is, and is not this job's
+    token = token if member is None else grid.token_of(token, member)
+    record = {
+        "id": label,
+        "slurm_id": label.replace(".", "_"),
+        "token": token,
+        "shell": not job["command"],
+        "job": path,
+    }
+    record.update(variables={"GPU_LEASE_ID": label, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, added=added)
+    return dict(record, started=files.started_path(token, rank), rank=rank, member=member, host=socket.gethostname())
+
+
+def _see_through(run: Run, record: dict[str, Any], supervisor: list[str]) -> dict[str, Any]:
+    """In a tmux server of its own, which ends with it. A job can do without tmux, but then cannot be attached to."""
+    command = [*supervisor, run.directory]
+    tmux.SERVER[-1] = f"gpu-slurm-{record['slurm_id']}-{record['rank']}"
+    if shutil.which("tmux"):
+        tmux.open_session(tmux.unused_session_name(f"gpu-{record['slurm_id']}", "2"), [*command, MAIN], command)
+    elif record["shell"]:
+        sys.exit("gpu: a reservation needs tmux on the node")
+    else:
+        subprocess.Popen([*command, MAIN], stdin=os.open(os.devnull, os.O_RDWR), start_new_session=True)
+    watch = SessionWatch(run, START_DEADLINE_S, "its supervisor did not start")
+    while True:
+        news = watch.check()
+        if news and news["outcome"] != "running":
+            tmux.end_server()
+            return news
+        if watch.line:
+            with contextlib.suppress(OSError):
+                watch.line.recv(1)
+        else:
+            time.sleep(watch.poll_s)

@@ -1,0 +1,60 @@
+import os
+import sys
+
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.slurm import Slurm
+from tests.support.waiting import eventually
+
+QUOTAS = """
+[users.root]
+weight = 2
+[users.nobody]
+max_time = "2h"
+hard_cap = 2
+cap = 1
+[users."o'dd name"]
+weight = 3
+[groups.Vision]
+members = ["nobody"]
+hard_cap = 3
+"""
+
+
+def mixed(lab):
+    """n1 has 4 A100s; n2 has one, and a 4090."""
+    lab.boot(n1=4, n2=2).set_model("n2", 1, "NVIDIA GeForce RTX 4090", 24564)
+    return lab
+
+
+@pytest.fixture(scope="session")
+def real_slurm(nvml):
+    """The lab's coordinator writes the config and stops. Its first node, sshd and all, then serves as a login node."""
+    with Cluster(os.environ.get("GPUCOORD_OLDEST_PYTHON") or sys.executable, nvml) as lab:
+        lab.export = mixed(lab).serve(policy='half_life = "3d"', more=QUOTAS).gpu("slurm-config", "exported").stdout
+        lab.gpu("serve", "--stop")
+        lab.slurm = slurm = Slurm(lab, lab.project / "exported")
+        lab.config.write_text('backend = "slurm"\n')
+        lab.entry, lab.env, login = slurm.entry, lab.env | slurm.env, lab.nodes["n1"]
+        lab.signal_sshd("n1", 9)
+        login.sshd.launcher, login.env = list(slurm.entry), login.env | slurm.env
+        login.start()
+        yield lab
+
+
+@pytest.fixture
+def on_slurm(real_slurm, request):
+    real_slurm.project = real_slurm.root / f"project-{abs(hash(request.node.name))}"
+    real_slurm.project.mkdir()
+    yield real_slurm
+    assert real_slurm.slurm.run("scancel", "--user=root").returncode == 0, real_slurm.slurm.log()
+    eventually(lambda: not real_slurm.slurm.run("squeue", "-h").stdout)
+
+
+@pytest.fixture(params=["ssh", "slurm"])
+def either(request):
+    """The same two nodes, under each back end."""
+    if request.param == "slurm":
+        return request.getfixturevalue("on_slurm")
+    return mixed(request.getfixturevalue("lab")).serve()

@@ -1,0 +1,132 @@
+"""The exported config, and what is only so on Slurm."""
+
+import time
+
+import pytest
+
+from gpucoord.client.slurm import records
+from tests.support.waiting import eventually
+
+
+def test_the_export_schedules_a_gpu_job_and_counts_it_in_fair_share(on_slurm):
+    slurm = on_slurm.slurm
+    job = slurm.run(
+        "srun",
+        "--chdir=/",
+        "--gres=gpu:a100-sxm4-80gb:3",
+        "sh",
+        "-c",
+        "echo $CUDA_VISIBLE_DEVICES; scontrol show job $SLURM_JOB_ID",
+    )
+    assert job.stdout.startswith("0,1,2\n"), job
+    assert "billing=3" in job.stdout
+    assert "PriorityDecayHalfLife   = 3-00:00:00" in slurm.run("scontrol", "show", "config").stdout
+    shares = slurm.run("sshare", "-anP", "-o", "account,user,rawshares").stdout.split()
+    assert {"team|root|200", "vision|nobody|100"} <= set(shares)
+    limits = slurm.run("scontrol", "-o", "show", "assoc_mgr", "users=nobody", "flags=assoc").stdout
+    assert "gres/gpu=2(" in limits and "MaxWallPJ=120" in limits
+    for said in ("users.nobody.cap", "o'dd name", "strict"):
+        assert said in " ".join(on_slurm.export.split())
+
+
+def test_an_export_overwrites_nothing_unasked(cluster):
+    cluster.gpu("slurm-config", "out")
+    assert "--force" in cluster.gpu("slurm-config", "out", code=2).stderr
+    cluster.gpu("slurm-config", "out", "--force")
+
+
+def test_what_slurm_cannot_honour_is_refused_by_name(on_slurm):
+    flags = ["--gpu-ids 0", "--min-mem 4G", "--share 4G", "--preemptible", "--restart", "--port 8888", "--wait 1m"]
+    lines = [f"run {each} true" for each in flags] + ["reserve --export", "reserve --adopt", "reserve --at +1h -t 1h"]
+    for line in lines:
+        assert line.split()[1] in on_slurm.gpu(*line.split(), code=2).stderr
+    assert "sreport" in on_slurm.gpu("report", code=2).stderr
+    assert "for 1h, then it is stopped" in on_slurm.gpu("run", "-t", "1h", "true").stderr
+
+
+def test_through_ssh_to_a_login_node_with_secrets_kept_from_slurm(on_slurm):
+    config = on_slurm.project / "laptop.toml"
+    config.write_text('backend = "slurm"\n[slurm]\nssh = "n1"\noptions = ["--nice=7"]\n')
+    laptop = {"GPUCOORD_CONFIG": str(config), "SLURM_CONF": "/dev/null", "HF_TOKEN": "hush-hush"}
+    lease = on_slurm.detach(
+        "run", "--", "sh", "-c", "echo $HF_TOKEN; until [ -e done ]; do sleep 0.05; done", env=laptop
+    )
+    assert "Nice=7" in on_slurm.slurm.run("scontrol", "show", "job", lease).stdout
+    assert not [
+        path for path in (on_slurm.slurm.folder / "state").rglob("*") if path.is_file() and b"hush" in path.read_bytes()
+    ]
+    on_slurm.finish()
+    assert on_slurm.gpu("logs", lease, "-f", env=laptop).stdout == "hush-hush\n"
+    assert on_slurm.gpu("run", "cat", input=b"piped", env=laptop).stdout == "piped"
+    config.write_text('backend = "slurm"\n[slurm]\nssh = "n2"\n')
+    on_slurm.gpu("status", env=laptop, code=69)
+
+
+def test_other_peoples_jobs_and_plain_sbatch_jobs_are_shown_and_left_alone(on_slurm):
+    submit = ("sbatch", "--parsable", "--gres=gpu:1", "--output=/dev/null", "--chdir=/", "--wrap=sleep 600")
+    theirs = on_slurm.slurm.run(
+        *submit, "--uid=nobody", "--hold", "--comment=gpucoord:x\n", "-J", "two\nlines"
+    ).stdout.strip()
+    plain = on_slurm.slurm.run(*submit).stdout.strip()
+    on_slurm.reaches(plain, "running")
+    assert [(each["user"], each["name"]) for each in on_slurm.status()["leases"]] == [
+        ("nobody", "two\nlines"),
+        ("root", "wrap"),
+    ]
+    on_slurm.gpu("release", theirs, code=77)
+    assert "not submitted with `gpu`" in on_slurm.gpu("logs", plain, code=2).stderr
+    on_slurm.slurm.run("scancel", theirs)
+
+
+def test_a_wait_asks_the_controller_ever_less_often(on_slurm):
+    lease = on_slurm.hold()
+    before, began = on_slurm.slurm.requests(), time.monotonic()
+    wait = on_slurm.spawn("gpu", "wait", lease)
+    eventually(lambda: on_slurm.slurm.requests() - before >= 16)
+    assert time.monotonic() - began > 4  # a lower bound, which a slow machine only makes easier
+    on_slurm.finish()
+    assert wait.wait(60) == 0
+
+
+def test_a_job_that_the_controller_has_forgotten_is_found_in_the_accounts(on_slurm):
+    sweep = on_slurm.detach(
+        "run", "--array", "0-1", "--note", "kept", "--", "sh", "-c", "echo ran; exit $GPU_ARRAY_INDEX"
+    )
+    on_slurm.gpu("wait", sweep, code=1)
+    eventually(lambda: "FAILED" in (seen := on_slurm.slurm.run("sacct", "-nXj", sweep).stdout) and "COMPLETED" in seen)
+    forgetful = on_slurm.project / "squeue"
+    forgetful.write_text("#!/bin/sh\necho 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1\n")
+    forgetful.chmod(0o755)
+    later = {"PATH": f"{on_slurm.project}:{on_slurm.env['PATH']}"}
+    found = on_slurm.json("show", sweep, env=later)
+    assert (found["state"], found["note"], found["members"]) == ("failed", "kept", {"completed": [0], "failed": [1]})
+    assert on_slurm.gpu("logs", sweep, env=later).stdout == "ran\nran\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("gpu:8(S:0-1)", [(None, 8)]),
+        ("gpu:a100:4(S:0),gpu:4090:2,shard:16", [("a100", 4), ("4090", 2)]),
+        ("gres:gpu:2", [(None, 2)]),
+        ("gres/gpu:h100=2", [("h100", 2)]),
+        ("gres/gpu", [(None, 1)]),
+        ("gpumem:80", []),
+    ],
+)
+def test_gres_as_several_versions_write_it(text, found):
+    assert records.gres(text) == found
+
+
+def test_lists_of_hosts():
+    assert records.hosts("n[08-10,7],big,r[1-2]x[1-2]") == [
+        "n08",
+        "n09",
+        "n10",
+        "n7",
+        "big",
+        "r1x1",
+        "r1x2",
+        "r2x1",
+        "r2x2",
+    ]
