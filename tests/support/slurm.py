@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.waiting import eventually
 
-PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "ip")
+PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "my_print_defaults", "ip")
 QUICK = "batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1"
 # Each node has device files for GPUs, and processes that the login node cannot see.
 AS_A_NODE = """
@@ -53,7 +53,7 @@ class Slurm:
 
     def _start(self, *words, env=None, **streams):
         with (self.folder / "daemons.log").open("a") as log:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | streams
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "cwd": self.folder} | streams
             process = subprocess.Popen(
                 [*self.entry, *words], env=self._daemons_env | (env or {}), start_new_session=True, **streams
             )
@@ -72,14 +72,13 @@ class Slurm:
 
     def _start_accounting(self):
         data = self.folder / "database"
-        data.mkdir()
-        small = (
-            "--innodb-log-file-size=8M",
-            "--innodb-flush-log-at-trx-commit=0",
-            "--skip-grant-tables",
-            "--skip-name-resolve",
+        own = ("--no-defaults", "--user=root", f"--datadir={data}", "--skip-name-resolve", "--innodb-log-file-size=8M")
+        # Without the system's tables, slurmdbd has no stored procedures, and loses accounts without a word.
+        made = self.run("mariadb-install-db", *own, "--skip-test-db")
+        assert made.returncode == 0, made
+        self._start(
+            "mariadbd", *own, f"--socket={data}/socket", "--skip-grant-tables", "--innodb-flush-log-at-trx-commit=0"
         )
-        self._start("mariadbd", "--no-defaults", "--user=root", f"--datadir={data}", f"--socket={data}/socket", *small)
         self._await((data / "socket").exists)
         settings = self.folder / "slurmdbd.conf"
         settings.touch(0o600)

@@ -63,8 +63,8 @@ class Export:
         for key, why in (("cap", "a cap that binds only while others wait"), ("guarantee", "a guarantee")):
             if where := [f"{name}.{key}" for name, table in tables.items() if table.get(key) is not None]:
                 yield f"{commas(where)}: Slurm has no simple form of {why}, so it is left out."
-        if self._quotas["nodes"]:
-            yield f"The limits of {commas(self._quotas['nodes'])} are left out: such a node needs a partition of its own."
+        if limited := self._quotas["nodes"]:
+            yield f"The limits of {commas(limited)} are left out: such a node needs a partition of its own."
         if strangers := [name for name in self._people if name not in self._rules["accounts"] and NAME.fullmatch(name)]:
             yield f"Not joined, or only a $GPU_USER: {commas(strangers)}. Slurm needs a Unix account for each person."
         if odd := [name for name in (*self._people, *self._quotas["groups"]) if not NAME.fullmatch(name)]:
