@@ -65,6 +65,17 @@ def check_without_coordinator(settings: Settings) -> Iterator[Finding]:
             yield Finding("problem", found.spec.name, str(found.problem), _how_to_look(found.spec.ssh))
 
 
+def check_scheduler(connection: Connection) -> Iterator[Finding]:
+    """Its nodes are not ours to mend, so they get warnings at most."""
+    status = connection.call("status")
+    about, nodes = status["coordinator"]["address"], status["nodes"]
+    if nodes:
+        yield Finding("ok", "scheduler", f"{about} answers, with {count(len(nodes), 'GPU node')}")
+    else:
+        yield Finding("problem", "scheduler", f"{about} shows no GPU", "ask its admins whether GPUs are set up as GRES")
+    yield from (Finding("warning", node["name"], node["detail"]) for node in nodes if node["state"] != "up")
+
+
 def check_running(connection: Connection) -> Iterator[Finding]:
     status, routes = connection.call("status"), connection.call("routes")
     about = status["coordinator"]

@@ -56,7 +56,7 @@ def withdrawn_if_interrupted(tracker: Tracker) -> Iterator[None]:
     except Interrupted:
         with contextlib.suppress(GpuError):
             tracker.release()
-            if tracker.is_sweep:
+            if tracker.is_sweep and tracker.can_retry:
                 say(f"sweep {tracker.id} released; `gpu retry {tracker.id}` runs the members that did not complete")
             else:
                 say(f"lease {tracker.id} withdrawn")

@@ -26,6 +26,7 @@ def stay_with_sweep(tracker: Tracker) -> int:
             tracker.wait_for(has_news)
     say(f"sweep {tracker.id} {describe.ending(tracker.lease)}: {describe.progress(tracker.lease)}")
     if tracker.state == "failed":
-        say(f"`gpu show {tracker.id}` lists those that failed, and `gpu retry {tracker.id}` runs them again")
+        again = f", and `gpu retry {tracker.id}` runs them again" * tracker.can_retry
+        say(f"`gpu show {tracker.id}` lists those that failed{again}")
     dismiss_notices([tracker.id])
     return exit_code_of(tracker.lease)

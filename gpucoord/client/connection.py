@@ -33,6 +33,8 @@ class NobodyListens(Unreachable):
 class Connection:
     """`is_own` says that this very account holds the socket here, so that all it says can be trusted."""
 
+    has_ledger = True  # another scheduler at the other end keeps none
+
     def __init__(self, line: Line, is_own: bool = False, team: Team | None = None) -> None:
         self._line, self.is_own, self.team = line, is_own, team
         try:

@@ -58,6 +58,10 @@ class Tracker:
         return str(self.lease["id"])
 
     @property
+    def can_retry(self) -> bool:
+        return self._connection.has_ledger
+
+    @property
     def state(self) -> str:
         return str(self.lease["state"])
 

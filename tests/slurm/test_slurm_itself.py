@@ -29,6 +29,12 @@ def test_the_export_schedules_a_gpu_job_and_counts_it_in_fair_share(on_slurm):
         assert said in " ".join(on_slurm.export.split())
 
 
+def test_doctor_asks_slurm_and_no_hint_names_what_it_lacks(on_slurm):
+    assert "2 GPU nodes" in on_slurm.gpu("doctor").stdout
+    said = on_slurm.gpu("run", "--array", "0-1", "false", code=1).stderr
+    assert "gpu show" in said and "retry" not in said
+
+
 def test_an_export_overwrites_nothing_unasked(cluster):
     cluster.gpu("slurm-config", "out")
     assert "--force" in cluster.gpu("slurm-config", "out", code=2).stderr

@@ -91,7 +91,7 @@ class Slurm:
         self._await(lambda: self.run("sacctmgr", "show", "cluster").returncode == 0)
 
     def _localize(self):
-        """Only places, ports, the daemons' user and cgroups differ from the export."""
+        """Only places, ports, CPU counts, the daemons' user and cgroups differ from the export."""
         ours = {
             "SlurmctldHost": "localhost(127.0.0.1)",
             "SlurmUser": "root",

@@ -180,6 +180,15 @@ def test_a_ledger_with_messages_opens_whole(path):
         assert (ledger.mail.standings[hook.destination].problem, len(ledger.batch(1))) == ("HTTP 500", 2)
 
 
+def test_a_ledger_with_books_opens_whole(path):
+    restore(path, "ledger-6.sql")
+    with open_database(path, "here") as db:
+        kims = db.execute("SELECT sum(held_h), sum(active_h), sum(energy_kwh) FROM use_by_day WHERE user = 'kim'")
+        assert kims.fetchone() == pytest.approx((0.125, 0.125, 0.05))
+        assert db.execute("SELECT name, held_h FROM past_leases").fetchall() == [("=train", 12), (None, 1)]
+        assert [lease.request.name for lease in Ledger(db).live.values()] == ["serve"]
+
+
 def test_a_ledger_with_workloads_opens_whole(path):
     restore(path, "ledger-5.sql")
     with open_database(path, "here") as db:

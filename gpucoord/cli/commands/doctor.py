@@ -68,6 +68,8 @@ def _examine(trial: bool) -> list[Finding]:
         findings = [Finding("problem", "config", str(error), "edit that file; the edit applies at once")]
     try:
         with reach(may_prompt=True) as connection:
+            if not connection.has_ledger:
+                return [*findings, *checkup.check_scheduler(connection)]
             told = findings[0].text  # the coordinator complains of a broken config too
             findings += [finding for finding in checkup.check_running(connection) if not finding.text.endswith(told)]
             findings += hook_checks.check_hooks(connection, trial)

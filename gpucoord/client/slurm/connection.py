@@ -31,6 +31,8 @@ _cluster = cache(Cluster)  # one for all of a process's connections, so that the
 
 
 class SlurmConnection(Connection):
+    has_ledger = False
+
     def __init__(self, settings: SlurmSettings, may_prompt: bool) -> None:
         self._cluster, self.is_own, self.team = _cluster(settings), False, None
         where = socket.gethostname() if settings.ssh == LOCAL else settings.ssh.split()[-1].rpartition("@")[2]
