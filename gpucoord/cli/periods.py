@@ -20,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser, default: str) -> None:
 def read(args: argparse.Namespace) -> tuple[float | None, float | None]:
     if args.month is None:
         since, until = (None if text is None else _moment(text) for text in (args.since, args.until))
-        if since is not None and since >= (time.time() if until is None else until):
+        if (since or 0) >= (time.time() if until is None else until):
             raise BadRequest("that period is empty: --since must be in the past, and before --until")
         return since, until
     if args.since or args.until:

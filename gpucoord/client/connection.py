@@ -11,7 +11,7 @@ from gpucoord import __version__
 from gpucoord.client import membership
 from gpucoord.client.line import Line
 from gpucoord.model import protocol
-from gpucoord.model.errors import GpuError, NotYours, Unreachable, error_for
+from gpucoord.model.errors import BadRequest, GpuError, NotYours, Unreachable, error_for
 from gpucoord.nodes.payload import host
 
 TYPE_CHECKING = False
@@ -185,6 +185,12 @@ def connect() -> Connection:
         if not startup.is_team_of_one():
             raise
         return startup.start_coordinator()
+
+
+def refuse_on_slurm(command: str) -> None:
+    """A coordinator beside Slurm would give out the same GPUs."""
+    if _slurm_if_configured(may_prompt=False):
+        raise BadRequest(f'`gpu {command}` is for a coordinator: remove backend = "slurm" from {host.config_file()}')
 
 
 def _slurm_if_configured(may_prompt: bool) -> Connection | None:

@@ -17,6 +17,11 @@ from gpucoord.model.lease import Lease
 from gpucoord.model.search import Search
 from gpucoord.model.units import DAY
 
+# A sweep ran wherever one of its members did.
+RAN_ON_NODE = """? IN (
+    SELECT node FROM lease_gpus WHERE lease_id = leases.id UNION ALL
+    SELECT node FROM leases AS member JOIN lease_gpus ON lease_id = member.id WHERE member.sweep = leases.id)"""
+
 
 @dataclass(frozen=True)
 class ReadingRoom:
@@ -30,7 +35,7 @@ class ReadingRoom:
             ("? IN (account, user, account || '/' || user)", search.user),
             ("state = ?", search.state),
             ("instr(lower(json_extract(request, '$.name')), lower(?))", search.name),
-            ("EXISTS (SELECT 1 FROM lease_gpus WHERE lease_id = id AND node = ?)", search.node),
+            (RAN_ON_NODE, search.node),
             ("sweep = ?", search.sweep),
         ]
         used = [(text, value) for text, value in conditions if value is not None]

@@ -47,7 +47,7 @@ def test_history_is_filtered_and_its_csv_runs_no_formula(cluster):
     def ids(*flags):
         return sorted(lease["id"] for lease in cluster.json("history", *flags))
 
-    assert (ids("--state", "failed"), ids("--user", "kim"), ids("--on", "n2")) == (["6", "9"], ["6"], ["9"])
+    assert (ids("--state", "failed"), ids("--user", "kim"), ids("--on", "n2")) == (["6", "9"], ["6"], ["6", "9"])
     assert (ids("--name", "sum("), ids("--sweep", "6"), ids("--until", "1h")) == (["4"], ["6.0", "6.1"], [])
     rows = list(csv.DictReader(io.StringIO(cluster.gpu("history", "--state", "completed", "--csv").stdout)))
     assert [(row["name"], row["note"]) for row in reversed(rows)] == [(f"'{name}", f"'{name} 2") for name in names]

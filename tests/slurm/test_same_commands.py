@@ -97,6 +97,9 @@ def test_a_sweep_and_what_comes_after_it(either):
     assert "--after can no longer be met" in either.gpu("wait", doomed, code=1).stderr
     either.gpu("wait", fine)
     assert len(either.json("history", "--sweep", sweep)) == 3
+    node = either.lease(f"{sweep}.0")["gpus"][0]["node"]
+    assert sweep in [lease["id"] for lease in either.json("history", "--on", node)]
+    either.gpu("history", "--until", "1970-01-01T00:00Z", code=2)
     either.gpu("run", "--after", sweep, "true", code=2)
     eventually(lambda: not either.job_files())
 
@@ -105,8 +108,8 @@ def test_many_nodes_and_types(either):
     lease = either.detach("run", "--nodes", "2", "--type", "a100", "--", "sh", "-c", "echo $PET_NODE_RANK/$NNODES")
     either.gpu("wait", lease)
     assert either.gpu("logs", lease).stdout == "0/2\n1/2\n"
-    either.gpu("run", "--nodes", "2", "--", "sh", "-c", "[ $NODE_RANK = 0 ] && sleep 600; exit 7", code=None)
-    assert either.json("history", "-n", "1")[0]["state"] == "failed"
+    either.gpu("run", "--nodes", "2", "--", "sh", "-c", "[ $NODE_RANK = 0 ] && sleep 600; exit 7", code=7)
+    assert [(each["state"], each["exit_code"]) for each in either.json("history", "-n", "1")] == [("failed", 7)]
     held = either.hold("--type", "4090")
     assert [(gpu["node"], gpu["index"]) for gpu in either.lease(held)["gpus"]] == [("n2", 1)]
 

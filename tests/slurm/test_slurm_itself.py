@@ -35,6 +35,20 @@ def test_doctor_asks_slurm_and_no_hint_names_what_it_lacks(on_slurm):
     assert "gpu show" in said and "retry" not in said
 
 
+def test_no_coordinator_is_started_beside_slurm(on_slurm):
+    for line in ("serve -d", "init n1", "node add n1", "join n1", "backup copy.db"):
+        assert 'backend = "slurm"' in on_slurm.gpu(*line.split(), code=2).stderr
+
+
+def test_a_member_that_waits_is_extended_or_released_alone(on_slurm):
+    on_slurm.hold("-g", "4")
+    sweep = on_slurm.detach("run", "-g", "4", "-t", "5m", "--array", "0-3", "true")
+    assert "15m" in on_slurm.gpu("extend", f"{sweep}.1", "10m").stdout
+    assert "withdrawn" in on_slurm.gpu("release", f"{sweep}.2").stderr
+    on_slurm.finish()
+    assert on_slurm.json("wait", sweep, code=None)[0]["sweep"]["states"]["completed"] == 3
+
+
 def test_an_export_overwrites_nothing_unasked(cluster):
     cluster.gpu("slurm-config", "out")
     assert "--force" in cluster.gpu("slurm-config", "out", code=2).stderr

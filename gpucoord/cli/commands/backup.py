@@ -12,6 +12,7 @@ import os
 
 from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import say
+from gpucoord.client.connection import refuse_on_slurm
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    refuse_on_slurm("backup")
     path = os.path.abspath(args.file)
     with connect_and_tell() as connection:
         connection.require_same_machine()

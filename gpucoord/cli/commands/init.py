@@ -18,6 +18,7 @@ from gpucoord.cli import welcome
 from gpucoord.cli.onboarding import config_in_force, enrol, read_host, running_coordinator
 from gpucoord.cli.terminal import offer, say, say_verbatim
 from gpucoord.client import boot
+from gpucoord.client.connection import refuse_on_slurm
 from gpucoord.client.startup import start_at_boot, start_coordinator
 from gpucoord.config.read import load, this_machine
 from gpucoord.model.errors import GpuError
@@ -29,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    refuse_on_slurm("init")
     specs = list(map(read_host, args.hosts))
     connection = running_coordinator()
     enrol(specs or load(config_in_force(connection)).nodes or [this_machine()], connection, args.yes)

@@ -21,7 +21,7 @@ from typing import Any
 
 from gpucoord.cli.terminal import confirm, is_interactive, paint, say, wrap
 from gpucoord.client import membership
-from gpucoord.client.connection import Connection, NobodyListens, own_coordinator
+from gpucoord.client.connection import Connection, NobodyListens, own_coordinator, refuse_on_slurm
 from gpucoord.client.invitation import call_on
 from gpucoord.client.joining import Joining
 from gpucoord.client.login import LoginNeeded, NodeLost, NoPython
@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    refuse_on_slurm("join")
     earlier = _joined(mending=args.address is not None)
     address = args.address or _default_address(earlier)
     if not re.fullmatch(f"({membership.ACCOUNT}@)?{membership.HOSTNAME}", address) or ":" in address:

@@ -16,7 +16,7 @@ from typing import Any
 
 from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import say
-from gpucoord.client.connection import connect
+from gpucoord.client.connection import connect, refuse_on_slurm
 from gpucoord.config.edit import remove_node
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load, this_machine
@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    refuse_on_slurm("node")
     if args.note and args.action != "drain":
         raise BadRequest("--note goes with `gpu node drain`: leave it out")
     if args.action == "add":

@@ -15,7 +15,7 @@ import argparse
 from gpucoord.cli.terminal import say
 from gpucoord.cli.welcome import warn_of_logout
 from gpucoord.client import boot, membership
-from gpucoord.client.connection import NobodyListens, own_coordinator
+from gpucoord.client.connection import NobodyListens, own_coordinator, refuse_on_slurm
 from gpucoord.client.startup import refuse_second_ledger, start_at_boot, start_coordinator, stop_coordinator
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load
@@ -34,6 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if not (args.stop or args.uninstall):
+        refuse_on_slurm("serve")
     if args.stop:
         _stop()
     elif args.detach:

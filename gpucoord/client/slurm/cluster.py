@@ -107,8 +107,15 @@ class Cluster:
         job, member = split_id(label)
         found = [each for each in self.records_of(job) if member is None or member in each.members]
         if not found:
-            raise BadRequest(f"there is no lease {label!r}: `gpu status` and `gpu history` list them")
+            why = "Slurm keeps no record of a member that was released before it started"
+            is_in_sweep = any(each.members for each in self.records_of(job))
+            raise BadRequest(
+                f"there is no lease {label!r}: " + (why if is_in_sweep else "`gpu status` and `gpu history` list them")
+            )
         record, granted = found[0], {}
+        if member is not None and len(record.members) > 1:  # `squeue` merges those that wait, whatever their limits
+            alone = self._recent(label, JOB_KEPT_S, lambda: records.in_controller(self.login, f"{job}_{member}"))
+            record = next(iter(alone), record)
         if views.state_of(record) in HOLDING and (member is not None or not record.members):
             granted = self._recent(
                 ("gpus", record.raw_id), float("inf"), lambda: records.granted(self.login, record.raw_id)

@@ -11,6 +11,7 @@ from gpucoord.client.slurm import options, views
 from gpucoord.client.slurm.access import LOGIN_NODE, Refused
 from gpucoord.client.slurm.cluster import Cluster
 from gpucoord.client.slurm.records import write_about
+from gpucoord.client.slurm.views import iso
 from gpucoord.config.paths import config_path
 from gpucoord.model.errors import BadRequest, GpuError, NoRoom, NotYours
 from gpucoord.model.lease import ENDED, HOLDING, State
@@ -98,9 +99,9 @@ class Operations:
         )
         if "refusal" in answer:
             kind = GpuError if "Unable to contact" in answer["refusal"] else BadRequest
-            raise kind(
-                f"Slurm refused it: {answer['refusal']}. `options` under [slurm] can add a partition or an account"
-            )
+            is_of_the_site = any(word in answer["refusal"].lower() for word in ("partition", "account", "qos"))
+            fix = ". `options` under [slurm] can add a partition or an account" * is_of_the_site
+            raise kind(f"Slurm refused it: {answer['refusal']}{fix}")
         cluster.forget()
         tracking = self.track(answer["id"])
         return self._unless_it_waits(tracking) if it.wait_s == 0 else tracking
@@ -151,23 +152,37 @@ class Operations:
         which = [f"--jobs={job}"] if job else [f"--starttime=now-{math.ceil(time.time() - since)}"]
         whose = f"--user={wanted['user']}" if "user" in wanted else "--allusers"
 
+        def past(with_members: bool) -> list[Json]:
+            return self._cluster.past(whose, *which, with_members=with_members)
+
+        on_the_node = {
+            label
+            for each in (past(True) + past(False) if "node" in wanted else ())
+            if any(gpu["node"] == wanted["node"] for gpu in each["gpus"])
+            for label in (each["id"], each["member_of"])
+        }
+
         def matches(lease: Json) -> bool:
             return (
                 since <= datetime.fromisoformat(lease["ended_at"]).timestamp() < (until or math.inf)
                 and all(lease[key] == wanted[key] for key in ("user", "state") if key in wanted)
                 and wanted.get("name", "").lower() in lease["name"].lower()
-                and ("node" not in wanted or any(gpu["node"] == wanted["node"] for gpu in lease["gpus"]))
+                and ("node" not in wanted or lease["id"] in on_the_node)
                 and lease["member_of"] == job
             )
 
-        return list(filter(matches, self._cluster.past(whose, *which, with_members=bool(job))))[:limit]
+        return list(filter(matches, past(bool(job))))[:limit]
 
     def release(self, lease: str, force: bool = False) -> Json:
         if force:
             raise BadRequest("--force cannot be honoured on Slurm, which itself gives up on a node that is gone")
-        if not self.track(lease, to_manage=True)["lease"]["ended_at"]:
+        before = self.track(lease, to_manage=True)
+        if not before["lease"]["ended_at"]:
             self._cluster.login.run("scancel", lease.replace(".", "_"))
             self._cluster.forget()
+        if before["lease"]["member_of"] and before["lease"]["state"] is State.QUEUED:  # it leaves no record to ask for
+            end = {"state": State.RELEASED, "reason": "cancelled", "ended_at": iso(time.time())}
+            return before | {"lease": before["lease"] | end, "progress": before["progress"] | {"state": State.RELEASED}}
         return self.track(lease)
 
     def extend(self, lease: str, seconds: float) -> Json:

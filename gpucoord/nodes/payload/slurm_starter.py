@@ -45,6 +45,8 @@ def main(supervisor: str) -> None:
         subprocess.run(["scancel", record["slurm_id"]])
     if news["outcome"] in ("broken", "lost"):
         sys.exit(f"gpu: {news['detail']}")
+    if asked_by_slurm and int(os.environ["SLURM_JOB_NUM_NODES"]) > 1:
+        os._exit(1)  # `srun` reports the highest code, which must be that of the rank that failed by itself
     if news["signal"] and not record["shell"]:
         with contextlib.suppress(OSError):  # KILL has no handler to put back
             signal.signal(news["signal"], signal.SIG_DFL)
