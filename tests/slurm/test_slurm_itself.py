@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gpucoord.client.slurm import records
+from gpucoord.client.slurm import notation
 from tests.support.waiting import eventually
 
 
@@ -135,18 +135,9 @@ def test_a_job_that_the_controller_has_forgotten_is_found_in_the_accounts(on_slu
     ],
 )
 def test_gres_as_several_versions_write_it(text, found):
-    assert records.gres(text) == found
+    assert notation.gres(text) == found
 
 
 def test_lists_of_hosts():
-    assert records.hosts("n[08-10,7],big,r[1-2]x[1-2]") == [
-        "n08",
-        "n09",
-        "n10",
-        "n7",
-        "big",
-        "r1x1",
-        "r1x2",
-        "r2x1",
-        "r2x2",
-    ]
+    names = ["n08", "n09", "n10", "n7", "big", "r1x1", "r1x2", "r2x1", "r2x2"]
+    assert notation.hosts("n[08-10,7],big,r[1-2]x[1-2]") == names

@@ -25,7 +25,6 @@ class Refused(GpuError):
 class LoginNode(NodeAccess):
     def __init__(self, settings: SlurmSettings, name: str = LOGIN_NODE) -> None:
         super().__init__(name, None if settings.ssh == LOCAL else lambda: Login(settings.ssh), settings.python)
-        self.settings = settings
 
     def run(self, *words: str) -> str:
         try:
@@ -51,13 +50,12 @@ class Allocation(LoginNode):
     def __init__(self, settings: SlurmSettings, name: str, job: str | None, has_ended: Callable[[], bool]) -> None:
         super().__init__(settings, name)
         self._job, self._has_ended, self._outside = job, has_ended, LoginNode(settings, name)
-        self._python = settings.python
+        self._python = settings.python  # never our own, which the node may not have
 
     def command(self, words: list[str], terminal: bool = False) -> list[str]:
         step = ["srun", f"--jobid={self._job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={self.name}"]
-        return super().command(
-            [*step, "--quiet", "--chdir=/", "--pty" if terminal else "--unbuffered", *words], terminal
-        )
+        step += ["--quiet", "--chdir=/", "--pty" if terminal else "--unbuffered"]
+        return super().command([*step, *words], terminal)
 
     def start(self, verb: str, program: str = "errand", /, **args: Any) -> Errand:
         if self._job is None:

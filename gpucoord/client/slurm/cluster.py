@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, TypeVar
 
 from gpucoord.client.slurm import records, views
@@ -22,6 +23,7 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 JOB_KEPT_S, NODES_KEPT_S, POSITIONS_KEPT_S = 0.3, 2.0, 60.0
+FOR_GOOD = math.inf  # such answers have a tuple for a key
 
 
 class Cluster:
@@ -36,7 +38,7 @@ class Cluster:
         return host.user_name(os.getuid()) if self.login.is_direct else self.login.run("id", "-un").split()[-1]
 
     def forget(self) -> None:
-        self._kept = {key: kept for key, kept in self._kept.items() if isinstance(key, tuple)}  # those stay true
+        self._kept = {key: kept for key, kept in self._kept.items() if isinstance(key, tuple)}
         self.changed_at = time.monotonic()
 
     def position_of(self, job: str) -> int | None:
@@ -58,9 +60,8 @@ class Cluster:
         return [views.node_view(row, holders) for row in rows]
 
     def queue(self) -> list[Record]:
-        return [
-            each for each in self._recent("all", JOB_KEPT_S, lambda: records.in_controller(self.login)) if each.gpus
-        ]
+        everything = self._recent("all", JOB_KEPT_S, lambda: records.in_controller(self.login))
+        return [each for each in everything if each.gpus]
 
     def live(self) -> list[Json]:
         """As in `gpu status`: jobs, sweeps, and those of their members that hold GPUs."""
@@ -74,55 +75,46 @@ class Cluster:
 
     def past(self, *which: str, with_members: bool = False) -> list[Json]:
         """Newest first. Without accounts, only the last few minutes."""
-        recent = self.queue()
-        known = _by_job(_merged(recent, [each for each in records.in_accounts(self.login, *which) or () if each.gpus]))
+        recent, older = self.queue(), records.in_accounts(self.login, *which) or []
+        known = _by_job(_merged(recent, [each for each in older if each.gpus]))
         if with_members:
-            leases = [
-                views.lease_view(each, {}, number)
-                for some in known.values()
-                for each in some
-                for number in each.members
-            ]
+            found = chain.from_iterable(known.values())
+            leases = [views.lease_view(each, {}, number) for each in found for number in each.members]
         else:
             leases = [self._whole(some, {}) for some in known.values()]
         return sorted((each for each in leases if each["ended_at"]), key=lambda each: each["ended_at"], reverse=True)
 
     def records_of(self, job: str) -> list[Record]:
-        def fetch() -> list[Record]:
-            found = self._completed(records.in_controller(self.login, job)) or records.in_accounts(
-                self.login, f"--jobs={job}"
-            )
-            # A member's raw id is not one of ours.
-            found = [each for each in found or () if each.job == job]
-            if found and not found[0].about and found[0].user == self.me:
-                comment = self._recent(
-                    ("about", job), float("inf"), lambda: self.login.ask("recall", "slurm_errand", job=int(job))
-                )
-                return [replace(each, comment=comment["about"]) for each in found]
-            return found
-
-        return self._recent(job, JOB_KEPT_S, fetch)
+        return self._recent(job, JOB_KEPT_S, lambda: self._look_up(job))
 
     def lease(self, label: str) -> tuple[Json, Record]:
         job, member = split_id(label)
         found = [each for each in self.records_of(job) if member is None or member in each.members]
         if not found:
-            why = "Slurm keeps no record of a member that was released before it started"
-            is_in_sweep = any(each.members for each in self.records_of(job))
-            raise BadRequest(
-                f"there is no lease {label!r}: " + (why if is_in_sweep else "`gpu status` and `gpu history` list them")
-            )
+            if any(each.members for each in self.records_of(job)):
+                why = "Slurm keeps no record of a member that was released before it started"
+            else:
+                why = "`gpu status` and `gpu history` list them"
+            raise BadRequest(f"there is no lease {label!r}: {why}")
         record, granted = found[0], {}
         if member is not None and len(record.members) > 1:  # `squeue` merges those that wait, whatever their limits
             alone = self._recent(label, JOB_KEPT_S, lambda: records.in_controller(self.login, f"{job}_{member}"))
             record = next(iter(alone), record)
+        key = "gpus", record.raw_id
         if views.state_of(record) in HOLDING and (member is not None or not record.members):
-            granted = self._recent(
-                ("gpus", record.raw_id), float("inf"), lambda: records.granted(self.login, record.raw_id)
-            )
-        elif kept := self._kept.get(("gpus", record.raw_id)):
+            granted = self._recent(key, FOR_GOOD, lambda: records.granted(self.login, record.raw_id))
+        elif kept := self._kept.get(key):
             granted = kept[1] if record.nodes else {}
         return self._whole(found, granted) if member is None else views.lease_view(record, granted, member), record
+
+    def _look_up(self, job: str) -> list[Record]:
+        known = self._completed(records.in_controller(self.login, job))
+        known = known or records.in_accounts(self.login, f"--jobs={job}") or []
+        found = [each for each in known if each.job == job]  # a member's raw id is not one of ours
+        if not found or found[0].about or found[0].user != self.me:
+            return found
+        kept = self._recent(("about", job), FOR_GOOD, lambda: self.login.ask("recall", "slurm_errand", job=int(job)))
+        return [replace(each, comment=kept["about"]) for each in found]
 
     def _whole(self, found: list[Record], granted: views.Granted) -> Json:
         if found[0].members:  # accounts leave out members that were cancelled before they started
@@ -155,10 +147,8 @@ def _by_job(found: list[Record]) -> dict[str, list[Record]]:
 def _merged(recent: list[Record], older: list[Record]) -> list[Record]:
     """The controller's word comes first: accounts lag behind it."""
     listed = {(each.job, number) for each in recent for number in each.members or [-1]}
-    rest = (
-        replace(each, members=tuple(n for n in each.members if (each.job, n) not in listed))
-        for each in older
-        if each.members
-    )
-    singles = [each for each in older if not each.members and (each.job, -1) not in listed]
-    return [*recent, *singles, *(each for each in rest if each.members)]
+    merged = [*recent, *(each for each in older if not each.members and (each.job, -1) not in listed)]
+    for each in older:
+        if unlisted := tuple(number for number in each.members if (each.job, number) not in listed):
+            merged.append(replace(each, members=unlisted))
+    return merged

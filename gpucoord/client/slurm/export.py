@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from gpucoord.client.slurm.notation import minutes, write_time
 from gpucoord.model.members import MOST_MEMBERS
 from gpucoord.model.text import commas
-from gpucoord.model.units import DAY, HOUR, MINUTE
 
 Json = dict[str, Any]
 
@@ -16,17 +16,12 @@ CLUSTER = "gpucoord"
 EVERYBODY = "team"  # the account of those who are in no group
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]*")
 SHARES_PER_WEIGHT = 100
+CGROUP_CONF = ("# A job can open only the GPUs that it was given.", "ConstrainDevices=yes", "ConstrainCores=yes")
 ALWAYS_DIFFERENT = (
     "A time limit is strict in Slurm: there is no overtime, and idle reservations are not taken back.",
     "Slurm does not see work that was started by hand. Close the nodes to plain ssh (pam_slurm_adopt).",
     "--share, --preemptible, --restart, bookings and hooks need Slurm's shards, QOS, requeue, reservations and mail.",
 )
-
-
-def slurm_time(seconds: float) -> str:
-    """Rounded up to a minute, as Slurm would."""
-    days, rest = divmod(math.ceil(seconds / MINUTE) * MINUTE, DAY)
-    return f"{days}-{rest // HOUR:02}:{rest % HOUR // MINUTE:02}:00"
 
 
 def gres_type(model: str | None) -> str:
@@ -40,6 +35,7 @@ class Export:
     def __init__(self, rules: Json, controller: str) -> None:
         self._rules, self._policy, self._quotas, self._controller = rules, rules["policy"], rules["quotas"], controller
         self._nodes = {name: node for name, node in rules["hardware"].items() if node["gpus"]}
+        self._groups = {name: group for name, group in self._quotas["groups"].items() if NAME.fullmatch(name)}
         members = (member for group in self._quotas["groups"].values() for member in group["members"])
         self._people = sorted({*rules["accounts"], *self._quotas["users"], *members})
 
@@ -47,11 +43,7 @@ class Export:
         parts = {
             "slurm.conf": self._slurm_conf(),
             "gres.conf": self._gres_conf(),
-            "cgroup.conf": [
-                "# A job can open only the GPUs that it was given.",
-                "ConstrainDevices=yes",
-                "ConstrainCores=yes",
-            ],
+            "cgroup.conf": CGROUP_CONF,
             "accounts.cfg": self._accounts(),
         }
         return {name: "".join(f"{line}\n" for line in lines) for name, lines in parts.items()}
@@ -88,12 +80,13 @@ class Export:
         yield "\n# Fair share and limits need slurmdbd, with accounts.cfg loaded."
         yield from ("AccountingStorageType=accounting_storage/slurmdbd", "AccountingStorageTRES=gres/gpu")
         yield from ("AccountingStorageEnforce=associations,limits", "AccountingStoreFlags=job_comment")
-        yield from ("PriorityType=priority/multifactor", f"PriorityDecayHalfLife={slurm_time(policy['half_life'])}")
+        yield from ("PriorityType=priority/multifactor", f"PriorityDecayHalfLife={write_time(policy['half_life'])}")
         yield from ("PriorityWeightFairshare=10000", "PriorityWeightAge=1000", "")
         for name, node in self._nodes.items():
             counts = [f"gpu:{kind}:{len(list(some))}" for kind, some in groupby(kind for kind, _ in _devices(node))]
             words = [f"NodeName={name}", f"CPUs={node['cpus'] or len(node['gpus'])}"]
-            words += [f"NodeHostname={host}" for host in [(node["hostname"] or name).partition(".")[0]] if host != name]
+            host = (node["hostname"] or name).partition(".")[0]
+            words += [f"NodeHostname={host}"] if host != name else []
             words += [f"RealMemory={node['memory_mib'] * 95 // 100}"] if node["memory_mib"] else []
             yield " ".join(words + [f"Gres={','.join(counts)}"] * bool(counts))
         cpus = min(max(1, (node["cpus"] or 0) // len(node["gpus"])) for node in self._nodes.values())
@@ -102,12 +95,11 @@ class Export:
 
     def _gres_conf(self) -> Iterator[str]:
         for name, node in self._nodes.items():
-            yield from (
-                f"NodeName={name} Name=gpu Type={kind} File=/dev/nvidia{minor}" for kind, minor in _devices(node)
-            )
+            for kind, minor in _devices(node):
+                yield f"NodeName={name} Name=gpu Type={kind} File=/dev/nvidia{minor}"
 
     def _accounts(self) -> Iterator[str]:
-        groups = {name: group for name, group in self._quotas["groups"].items() if NAME.fullmatch(name)}
+        groups = self._groups
         accounts = dict.fromkeys([EVERYBODY, *map(str.lower, groups)])
         yield from (
             "# Once slurmctld has started, which makes GPUs known to slurmdbd: sacctmgr load accounts.cfg",
@@ -125,21 +117,17 @@ class Export:
                     yield ":".join([f"User - '{name}'", f"DefaultAccount='{its[0]}'", *self._terms(name)])
 
     def _groups_of(self, person: str) -> list[str]:
-        return [
-            name
-            for name, group in self._quotas["groups"].items()
-            if person in group["members"] and NAME.fullmatch(name)
-        ]
+        return [name for name, group in self._groups.items() if person in group["members"]]
 
     def _terms(self, person: str) -> Iterator[str]:
         own = self._quotas["users"].get(person, {})
-        of_groups = max((self._quotas["groups"][name]["max_time"] or 0 for name in self._groups_of(person)), default=0)
+        of_groups = max((self._groups[name]["max_time"] or 0 for name in self._groups_of(person)), default=0)
         cap = self._policy["hard_cap"] if own.get("hard_cap") is None else own["hard_cap"]
         yield f"Fairshare={max(1, round((own.get('weight') or 1) * SHARES_PER_WEIGHT))}"
         if cap is not None:
             yield f"GrpTRES=gres/gpu={cap}"
         if longest := own.get("max_time") or of_groups or self._policy["max_time"]:
-            yield f"MaxWallDurationPerJob={math.ceil(longest / MINUTE)}"
+            yield f"MaxWallDurationPerJob={minutes(longest)}"
         if person in self._rules["admins"]:
             yield "AdminLevel='Operator'"
 

@@ -1,11 +1,10 @@
 """A request as `sbatch`'s options. What Slurm cannot be made to honour is refused, by the name of its flag."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from gpucoord.client.slurm.export import slurm_time
+from gpucoord.client.slurm import notation
 from gpucoord.model.errors import BadRequest
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.text import commas, count, printable
@@ -31,13 +30,14 @@ def check_flags(it: Request) -> None:
             raise BadRequest(f"{flag} cannot be honoured on Slurm, since {why}")
 
 
-def gres_type(request: Request, nodes: Sequence[Json]) -> str | None:
+def _type_for(request: Request, nodes: Sequence[Json]) -> str | None:
+    """Slurm's name for what --type asks for."""
     if request.model is None:
         return None
     known = sorted({gpu["name"] for node in nodes for gpu in node["gpus"] if gpu["name"]})
-    matching = [name for name in known if name == request.model] or [
-        name for name in known if is_of_type(name, request.model)
-    ]
+    if request.model in known:
+        return request.model
+    matching = [name for name in known if is_of_type(name, request.model)]
     if len(matching) > 1:
         raise BadRequest(f"--type {request.model} could be {commas(matching)}, and Slurm takes one type: say which")
     if not matching:
@@ -48,15 +48,15 @@ def gres_type(request: Request, nodes: Sequence[Json]) -> str | None:
 
 def fitting(request: Request, nodes: Sequence[Json]) -> dict[str, list[Json]]:
     """The GPUs that would do, on each node that has enough. A request that could never start is refused."""
-    names, kind = [node["name"] for node in nodes], gres_type(request, nodes)
+    names, kind = [node["name"] for node in nodes], _type_for(request, nodes)
     if unknown := next((name for name in request.nodes if name not in names), None):
         raise BadRequest(f"there is no node {unknown!r} with GPUs; the nodes are {commas(names[:50])}")
     allowed = (node for node in nodes if not request.nodes or node["name"] in request.nodes)
     gpus = {node["name"]: [gpu for gpu in node["gpus"] if kind in (None, gpu["name"])] for node in allowed}
     found = {name: some for name, some in gpus.items() if len(some) >= request.gpus}
     if not found:
-        most = Counter({name: len(some) for name, some in gpus.items()}).most_common(1)
-        fix = f"the most is -g {most[0][1]}, on {most[0][0]}" if most else "`sinfo` shows no GPU"
+        largest = max(gpus, key=lambda name: len(gpus[name]), default=None)
+        fix = f"the most is -g {len(gpus[largest])}, on {largest}" if largest else "`sinfo` shows no GPU"
         raise BadRequest(f"{count(request.gpus, 'GPU')} can never fit: {fix}")
     if len(found) < request.node_count:
         raise BadRequest(f"too few nodes have {count(request.gpus, 'GPU')}: the most is --nodes {len(found)}")
@@ -64,11 +64,11 @@ def fitting(request: Request, nodes: Sequence[Json]) -> dict[str, list[Json]]:
 
 
 def sbatch_options(request: Request, nodes: Sequence[Json]) -> list[str]:
-    kind = gres_type(request, nodes)
+    kind = _type_for(request, nodes)
     others = [node["name"] for node in nodes if request.nodes and node["name"] not in request.nodes]
-    after = ":".join(each.replace(".", "_") for each in request.after)
+    after = ":".join(map(notation.job_id, request.after))
     optional = {
-        "--time": request.time_s and slurm_time(request.time_s),
+        "--time": request.time_s and notation.write_time(request.time_s),
         "--exclude": ",".join(others),
         "--array": request.members and request.members + f"%{request.at_once}" * bool(request.at_once),
         "--dependency": after and f"afterok:{after}",
@@ -76,7 +76,7 @@ def sbatch_options(request: Request, nodes: Sequence[Json]) -> list[str]:
     }
     return [
         f"--job-name={printable(request.name or request.kind)}",
-        f"--gres=gpu:{f'{kind}:' if kind else ''}{request.gpus}",
+        f"--gres=gpu:{kind}:{request.gpus}" if kind else f"--gres=gpu:{request.gpus}",
         *(f"--nodes={request.node_count}", "--ntasks-per-node=1", "--no-requeue"),
         *(f"{flag}={value}" for flag, value in optional.items() if value),
     ]

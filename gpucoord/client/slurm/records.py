@@ -10,30 +10,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from gpucoord.client.slurm import notation
 from gpucoord.client.slurm.access import LoginNode, Refused
-from gpucoord.model.units import DAY
 
 MARK = f"~{os.urandom(6).hex()}~"
 SQUEUE = (
     *("ArrayJobID", "ArrayTaskID", "JobID", "UserName", "State", "Reason", "SubmitTime", "StartTime", "EndTime"),
-    *(
-        "TimeLimit",
-        "NodeList",
-        "NumNodes",
-        "tres-alloc",
-        "tres-per-node",
-        "exit_code",
-        "PriorityLong",
-        "Comment",
-        "Name",
-    ),
+    *("TimeLimit", "NodeList", "NumNodes", "tres-alloc", "tres-per-node", "exit_code", "PriorityLong"),
+    *("Comment", "Name"),
 )
 SACCT = (
     *("JobID", "JobIDRaw", "User", "State", "Reason", "Submit", "Start", "End", "Timelimit", "NodeList", "NNodes"),
     *("ReqTRES", "ExitCode", "Comment", "JobName"),
 )
 SINFO = ("NodeList", "StateLong", "Gres", "GresUsed", "Reason")
-NO_LIMIT_S = 365 * DAY  # what an unlimited job shows once it runs
+BLANKS = ("(null)", "N/A", "None", "None assigned")
 ABOUT = {"kind": str, "note": str, "model": str, "snapshot": str, "size": int, "at_once": int, "after": list}
 
 
@@ -81,11 +72,9 @@ def read_about(comment: str) -> dict[str, Any]:
 
 def in_controller(login: LoginNode, job: str | None = None) -> list[Record]:
     """Those that have not ended, and those that did in the last few minutes."""
+    which = [f"--jobs={job}"] if job else []
     try:
-        fields = ",".join(f"{field}:{MARK}" for field in SQUEUE)
-        text = login.run(
-            "squeue", "--noheader", "--all", "--states=all", f"--Format={fields}", *[f"--jobs={job}"] * bool(job)
-        )
+        text = login.run("squeue", "--noheader", "--all", "--states=all", _format(SQUEUE), *which)
     except Refused as error:
         if "Invalid job id" in str(error):
             return []
@@ -103,96 +92,52 @@ def in_accounts(login: LoginNode, *which: str) -> list[Record] | None:
 
 
 def nodes(login: LoginNode) -> list[dict[str, str]]:
-    fields = ",".join(f"{field}:{MARK}" for field in SINFO)
-    rows = _rows(login.run("sinfo", "--noheader", "--Node", f"--Format={fields}"), SINFO)
-    return list(
-        {row["NodeList"]: row for row in rows if gres(row["Gres"])}.values()
-    )  # each partition repeats its nodes
+    """Those with GPUs, once each, though every partition lists its own."""
+    rows = _rows(login.run("sinfo", "--noheader", "--Node", _format(SINFO)), SINFO)
+    return list({row["NodeList"]: row for row in rows if notation.gres(row["Gres"])}.values())
 
 
 def granted(login: LoginNode, job: str | None = None) -> dict[str, list[tuple[str, int]]]:
     """By raw id, the node and index of each GPU of running jobs. Only `scontrol` tells."""
-    found: dict[str, list[tuple[str, int]]] = {}
-    with contextlib.suppress(Refused):
-        for entry in re.split(
-            r"(?m)^JobId=", login.run("scontrol", "-d", "-o", "show", "job", *[job or ""] * bool(job))
-        )[1:]:
-            parts = re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES(?:_IDX)?=(\S*)", entry)
-            found[entry.partition(" ")[0]] = [
-                (node, index) for names, held in parts for node in hosts(names) for index in indexes(held)
-            ]
-    return found
+    try:
+        text = login.run("scontrol", "-d", "-o", "show", "job", *([job] if job else []))
+    except Refused:
+        return {}
+    return {entry.partition(" ")[0]: _gpus_of(entry) for entry in re.split(r"(?m)^JobId=", text)[1:]}
 
 
-def gres(text: str) -> list[tuple[str | None, int]]:
-    """The types and counts in `gpu:a100:4(S:0-1),gpu:2`."""
-    found = re.findall(
-        r"(?:^|,)(?:gres[:/])?gpu\b(?::([^:,=()]*[^:,=()0-9][^:,=()]*|[0-9]+(?=[:=])))?(?:[:=]([0-9]+))?", text
-    )
-    return [(kind or None, int(number or 1)) for kind, number in found]
+def _gpus_of(entry: str) -> list[tuple[str, int]]:
+    parts = re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES(?:_IDX)?=(\S*)", entry)
+    return [
+        (node, index) for names, held in parts for node in notation.hosts(names) for index in notation.indexes(held)
+    ]
 
 
-def indexes(text: str) -> list[int]:
-    return [number for listed in re.findall(r"gpu\b[^,]*?\(IDX:([0-9,-]+)\)", text) for number in _numbers(listed)]
-
-
-def hosts(text: str) -> list[str]:
-    """The names in `n[01-03,7],big`."""
-    names = []
-    for word in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
-        match = re.fullmatch(r"([^\[]*)\[([^\]]*)\](.*)", word)
-        for part in match[2].split(",") if match else ():
-            first, _, last = part.partition("-")
-            numbers = range(int(first), int(last or first) + 1)
-            names += [
-                name
-                for each in numbers
-                for name in hosts(f"{match and match[1]}{each:0{len(first)}}{match and match[3]}")
-            ]
-        names += [] if match else [word]
-    return names
+def _format(fields: Sequence[str]) -> str:
+    return "--Format=" + ",".join(f"{field}:{MARK}" for field in fields)
 
 
 def _rows(text: str, fields: Sequence[str]) -> Iterator[dict[str, str]]:
     cells = text.split(MARK)[:-1]
     for first in range(0, len(cells) - len(fields) + 1, len(fields)):
         row = [cells[first].strip(), *cells[first + 1 : first + len(fields)]]
-        yield {
-            field: "" if cell in ("(null)", "N/A", "None", "None assigned") else cell
-            for field, cell in zip(fields, row, strict=True)
-        }
-
-
-def _numbers(text: str) -> tuple[int, ...]:
-    found = re.findall(r"([0-9]+)(?:-([0-9]+)(?::([0-9]+))?)?", text.partition("%")[0])
-    return tuple(
-        each for first, last, step in found for each in range(int(first), int(last or first) + 1, int(step or 1))
-    )
+        yield {field: "" if cell in BLANKS else cell for field, cell in zip(fields, row, strict=True)}
 
 
 def _moment(text: str) -> float | None:
     return float(text) if text.isdigit() else None
 
 
-def _limit(text: str) -> float | None:
-    match = re.fullmatch(r"(?:([0-9]+)-)?(?:([0-9]+):)?([0-9]+):([0-9]+)", text)
-    seconds = (
-        sum(int(part or 0) * unit for part, unit in zip(match.groups(), (DAY, 3600, 60, 1), strict=True))
-        if match
-        else 0
-    )
-    return float(seconds) if 0 < seconds < NO_LIMIT_S else None
-
-
-def _gpu_count(tres: str) -> int:
-    return max(map(int, re.findall(r"gres/gpu(?::[^=,]+)?=([0-9]+)", tres)), default=0)
+def _node_count(text: str) -> int:
+    """The least, of a range."""
+    return int(re.sub(r"\D.*", "", text) or 1)
 
 
 def _from_squeue(row: dict[str, str]) -> Record:
-    status, node_count = int(row["exit_code"] or 0), int(re.sub(r"\D.*", "", row["NumNodes"]) or 1)
+    status, node_count = int(row["exit_code"] or 0), _node_count(row["NumNodes"])
     return Record(
         job=row["ArrayJobID"] if row["ArrayTaskID"] else row["JobID"],
-        members=_numbers(row["ArrayTaskID"]),
+        members=notation.numbers(row["ArrayTaskID"]),
         raw_id=row["JobID"],
         user=row["UserName"],
         state=row["State"],
@@ -200,10 +145,10 @@ def _from_squeue(row: dict[str, str]) -> Record:
         submitted_at=_moment(row["SubmitTime"]),
         started_at=_moment(row["StartTime"]),
         ended_at=_moment(row["EndTime"]),
-        limit_s=_limit(row["TimeLimit"]),
-        nodes=tuple(hosts(row["NodeList"])),
+        limit_s=notation.read_limit(row["TimeLimit"]),
+        nodes=tuple(notation.hosts(row["NodeList"])),
         node_count=node_count,
-        gpus=_gpu_count(row["tres-alloc"]) or node_count * sum(number for _, number in gres(row["tres-per-node"])),
+        gpus=notation.gpus_in_tres(row["tres-alloc"]) or node_count * notation.gpus_in_gres(row["tres-per-node"]),
         exit_code=status >> 8 & 255,
         signal=status & 127,
         priority=int(row["PriorityLong"] or 0),
@@ -216,7 +161,7 @@ def _from_sacct(row: dict[str, str]) -> Record:
     (job, _, members), (exit_code, _, signal) = row["JobID"].partition("_"), row["ExitCode"].partition(":")
     return Record(
         job=job,
-        members=_numbers(members),
+        members=notation.numbers(members),
         raw_id=row["JobIDRaw"],
         user=row["User"],
         state=row["State"].partition(" ")[0],
@@ -224,10 +169,10 @@ def _from_sacct(row: dict[str, str]) -> Record:
         submitted_at=_moment(row["Submit"]),
         started_at=_moment(row["Start"]),
         ended_at=_moment(row["End"]),
-        limit_s=_limit(row["Timelimit"]),
-        nodes=tuple(hosts(row["NodeList"])),
-        node_count=int(re.sub(r"\D.*", "", row["NNodes"]) or 1),
-        gpus=_gpu_count(row["ReqTRES"]),
+        limit_s=notation.read_limit(row["Timelimit"]),
+        nodes=tuple(notation.hosts(row["NodeList"])),
+        node_count=_node_count(row["NNodes"]),
+        gpus=notation.gpus_in_tres(row["ReqTRES"]),
         exit_code=int(exit_code or 0),
         signal=int(signal or 0),
         priority=0,

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from gpucoord.client.slurm.records import Record, gres, indexes
+from gpucoord.client.slurm.notation import gpus_in_gres, gres, indexes
+from gpucoord.client.slurm.records import Record
 from gpucoord.model.lease import ENDED, HOLDING, State
 from gpucoord.model.members import FAILURES
 
@@ -14,9 +15,8 @@ Json = dict[str, Any]
 Granted = Mapping[str, Sequence[tuple[str, int | None]]]
 
 STATES = {
-    **dict.fromkeys(
-        ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"), State.QUEUED
-    ),
+    **dict.fromkeys(("PENDING", "RESV_DEL_HOLD", "SPECIAL_EXIT"), State.QUEUED),
+    **dict.fromkeys(("REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), State.QUEUED),
     "CONFIGURING": State.STARTING,
     **dict.fromkeys(("COMPLETING", "STAGE_OUT"), State.STOPPING),
     "COMPLETED": State.COMPLETED,
@@ -48,14 +48,12 @@ def lease_view(record: Record, granted: Granted, member: int | None = None) -> J
     state, about = state_of(record), record.about
     began = record.started_at if record.nodes and state is not State.QUEUED else None
     kind = "shell" if about.get("kind") == "shell" else "job"
-    killer = record.signal or (
-        signal.SIGTERM if state in (State.RELEASED, State.EXPIRED) and not record.exit_code else 0
-    )
+    was_stopped = state in (State.RELEASED, State.EXPIRED) and not record.exit_code
+    killer = record.signal or (signal.SIGTERM if was_stopped else 0)
     has_code = began and state in ENDED and state is not State.LOST and kind == "job"
     end = iso(began + record.limit_s) if began and record.limit_s else None
-    places = granted.get(record.raw_id) or [
-        (node, None) for node in record.nodes for _ in range(record.gpus // len(record.nodes))
-    ]
+    unnumbered = [(node, None) for node in record.nodes for _ in range(record.gpus // len(record.nodes))]
+    places = granted.get(record.raw_id) or unnumbered
     return dict.fromkeys(NEVER_SET) | {
         "id": record.job if member is None else f"{record.job}.{member}",
         "user": record.user,
@@ -115,11 +113,8 @@ def sweep_view(records: Sequence[Record], forgotten_as: State) -> Json:
     failed = [each for each in views if each["state"] in FAILURES]
     if failures := sum(states[State(state)] for state in FAILURES):
         code = next(filter(None, (each["exit_code"] for each in failed)), 1)
-        why = (
-            f"{failures} of {size} members failed"
-            if failed
-            else "Slurm keeps no accounts here, and has forgotten some members"
-        )
+        forgotten = "Slurm keeps no accounts here, and has forgotten some members"
+        why = f"{failures} of {size} members failed" if failed else forgotten
         return view | {"state": State.FAILED, "exit_code": code, "reason": why}
     return view | {"state": State.RELEASED, "reason": "cancelled"}
 
@@ -127,9 +122,8 @@ def sweep_view(records: Sequence[Record], forgotten_as: State) -> Json:
 def positions(records: Iterable[Record]) -> dict[str, int]:
     """Among those that wait for GPUs, by Slurm's priority."""
     waiting = [each for each in records if state_of(each) is State.QUEUED and not each.reason.startswith(NOT_IN_LINE)]
-    jobs = dict.fromkeys(
-        each.job for each in sorted(waiting, key=lambda each: (-each.priority, len(each.job), each.job))
-    )
+    waiting.sort(key=lambda each: (-each.priority, len(each.job), each.job))
+    jobs = dict.fromkeys(each.job for each in waiting)
     return {job: position for position, job in enumerate(jobs, 1)}
 
 
@@ -138,7 +132,7 @@ def node_view(row: Mapping[str, str], holders: Mapping[tuple[str, int], list[str
     is_down = word.endswith("*") or word.startswith(("down", "fail", "inval", "unk"))
     state = "unreachable" if is_down else "drained" if word.startswith(("drain", "maint", "reboot")) else "up"
     models = [kind for kind, number in gres(row["Gres"]) for _ in range(number)]
-    used = indexes(row["GresUsed"]) or range(sum(number for _, number in gres(row["GresUsed"])))
+    used = indexes(row["GresUsed"]) or range(gpus_in_gres(row["GresUsed"]))
     unused = {"up": "free", "drained": "drained", "unreachable": "unknown"}[state]
     gpus = [
         {"index": index, "uuid": None, "name": model, "state": "leased" if index in used else unused, "detail": None}
@@ -146,9 +140,8 @@ def node_view(row: Mapping[str, str], holders: Mapping[tuple[str, int], list[str
         | dict.fromkeys(READINGS)
         for index, model in enumerate(models)
     ]
-    detail = (
-        None if state == "up" else f"Slurm says {word}" + f": {row['Reason']}" * (row["Reason"] not in ("", "none"))
-    )
+    why = "" if row["Reason"] in ("", "none") else f": {row['Reason']}"
+    detail = None if state == "up" else f"Slurm says {word}{why}"
     return {"name": name, "state": state, "detail": detail, "source": None, "age_s": None, "gpus": gpus}
 
 
@@ -156,9 +149,7 @@ def _reason(record: Record, state: State) -> str | None:
     if state is State.QUEUED:
         return f"Slurm's reason is {record.reason}" if record.reason else None
     if state is State.FAILED and not record.nodes:
-        return (
-            "--after can no longer be met"
-            if "Dependency" in record.reason
-            else f"Slurm's reason is {record.reason or 'not given'}"
-        )
+        if "Dependency" in record.reason:
+            return "--after can no longer be met"
+        return f"Slurm's reason is {record.reason or 'not given'}"
     return ENDINGS.get(record.state, f"Slurm says {record.state}") if state in ENDED else None
