@@ -97,6 +97,9 @@ def test_a_sweep_and_what_comes_after_it(either):
     assert "--after can no longer be met" in either.gpu("wait", doomed, code=1).stderr
     either.gpu("wait", fine)
     assert len(either.json("history", "--sweep", sweep)) == 3
+    for slip, said in [(["--sweep", f"{sweep}.1"], "is a member"), (["--on", "n9"], "the nodes are n1, n2")]:
+        nothing = either.gpu("history", *slip, "--json")
+        assert (nothing.stdout, said in nothing.stderr) == ("[]\n", True)
     node = either.lease(f"{sweep}.0")["gpus"][0]["node"]
     assert sweep in [lease["id"] for lease in either.json("history", "--on", node)]
     either.gpu("history", "--until", "1970-01-01T00:00Z", code=2)

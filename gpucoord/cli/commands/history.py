@@ -8,6 +8,7 @@ Examples:
 
 import argparse
 import sys
+from typing import Any
 
 from gpucoord.cli import periods
 from gpucoord.cli.choosing import lease_id
@@ -15,12 +16,15 @@ from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.spreadsheet import write_csv
 from gpucoord.cli.terminal import Cell, clip, print_json, say, table
 from gpucoord.client import describe
+from gpucoord.client.connection import Connection
 from gpucoord.model.errors import BadRequest
 from gpucoord.model.lease import ENDED
 from gpucoord.model.protocol import WITH_REPORTS
+from gpucoord.model.text import commas
 from gpucoord.model.units import format_duration
 
 SHOWN, SHOWN_AS_JSON = 20, 1000
+TITLES = ("ID", "USER", "ENDED", "STATE", "HELD", "GPUS", "NAME")
 FILTERS = ("user", "state", "name", "sweep")
 COLUMNS = (
     *("id", "account", "user", "kind", "name", "note", "state", "exit_code", "reason"),
@@ -29,13 +33,8 @@ COLUMNS = (
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-n",
-        "--limit",
-        metavar="N",
-        type=int,
-        help=f"how many (default: {SHOWN}, or {SHOWN_AS_JSON} with --json or --csv)",
-    )
+    usual = f"{SHOWN}, or {SHOWN_AS_JSON} with --json or --csv"
+    parser.add_argument("-n", "--limit", metavar="N", type=int, help=f"how many (default: {usual})")
     periods.add_flags(parser, "any time")
     parser.add_argument("--user", metavar="NAME", help="only this person's, or this account's")
     parser.add_argument("--on", metavar="NODE", help="only those that ran on this node")
@@ -52,43 +51,46 @@ def run(args: argparse.Namespace) -> None:
         raise BadRequest("-n is how many leases to list: give a number from 1 to 100000")
     since, until = periods.read(args)
     given = {"since": since, "until": until, "node": args.on} | {key: getattr(args, key) for key in FILTERS}
-    search, is_for_a_program = {key: value for key, value in given.items() if value is not None}, args.json or args.csv
+    search = {key: value for key, value in given.items() if value is not None}
+    is_for_a_program = args.json or args.csv
+    limit = args.limit or (SHOWN_AS_JSON if is_for_a_program else SHOWN)
     with connect_and_tell(only_on_terminal=is_for_a_program) as connection:
         if search:
             connection.check_versions(WITH_REPORTS)
-        leases = connection.call(
-            "history", limit=args.limit or (SHOWN_AS_JSON if is_for_a_program else SHOWN), **search
-        )
+        leases = connection.call("history", limit=limit, **search)
+        if not leases:
+            _tell_of_slips(args, connection)
     if args.json:
         print_json(leases)
     elif args.csv:
-        rows_of_csv = ([*(lease.get(key) for key in COLUMNS), describe.place(lease["gpus"])] for lease in leases)
-        write_csv(sys.stdout, [[*COLUMNS, "gpus"], *rows_of_csv])
-    elif not leases:
-        say("no past lease matches" if search else "no lease has ended yet")
+        rows = ([*(lease.get(key) for key in COLUMNS), describe.place(lease["gpus"])] for lease in leases)
+        write_csv(sys.stdout, [[*COLUMNS, "gpus"], *rows])
+    elif leases:
+        print("\n".join(table([[(title, "dim") for title in TITLES], *map(_row, leases)], ">...>")))
     else:
-        rows: list[list[Cell]] = [
-            [(title, "dim") for title in ("ID", "USER", "ENDED", "STATE", "HELD", "GPUS", "NAME")]
-        ]
-        for lease in leases:
-            state = lease["state"] + (
-                f" ({lease['exit_code']})" if lease["state"] == "failed" and lease["exit_code"] else ""
-            )
-            held = describe.held_s(lease)
-            rows.append(
-                [
-                    lease["id"],
-                    describe.owner(lease),
-                    describe.local_time(lease["ended_at"], "%b %d %H:%M"),
-                    (state, describe.STATE_STYLES.get(lease["state"], "")),
-                    "-" if held is None else format_duration(held),
-                    clip(
-                        f"sweep of {lease['sweep']['members']}"
-                        if lease.get("sweep")
-                        else describe.place(lease["gpus"]) or "-",
-                        24,
-                    ),
-                    lease["name"] or lease["kind"],
-                ]
-            )
-        print("\n".join(table(rows, ">...>")))
+        say("no past lease matches" if search else "no lease has ended yet")
+
+
+def _tell_of_slips(args: argparse.Namespace, connection: Connection) -> None:
+    """An unknown node is no error: one that has been removed still has a history."""
+    if args.on is not None:
+        names = [node["name"] for node in connection.call("status")["nodes"]]
+        if args.on not in names:
+            say(f"there is no node {args.on!r} now; the nodes are {commas(names)}")
+    if args.sweep and not args.sweep.isdigit():
+        say(f"{args.sweep} is a member, and not a sweep: see `gpu show {args.sweep}`")
+
+
+def _row(lease: dict[str, Any]) -> list[Cell]:
+    state, held = lease["state"], describe.held_s(lease)
+    code = f" ({lease['exit_code']})" if state == "failed" and lease["exit_code"] else ""
+    gpus = f"sweep of {lease['sweep']['members']}" if lease.get("sweep") else describe.place(lease["gpus"])
+    return [
+        lease["id"],
+        describe.owner(lease),
+        describe.local_time(lease["ended_at"], "%b %d %H:%M"),
+        (state + code, describe.STATE_STYLES.get(state, "")),
+        "-" if held is None else format_duration(held),
+        clip(gpus or "-", 24),
+        lease["name"] or lease["kind"],
+    ]

@@ -18,7 +18,9 @@ def search(
     cluster: Cluster, since: float | None = None, until: float | None = None, sweep: str | None = None, **wanted: Any
 ) -> list[Json]:
     """Newest first. `wanted` may have a user, a state, a node, and part of a name."""
-    job = split_id(sweep)[0] if sweep else None
+    job, member = split_id(sweep) if sweep else (None, None)
+    if member is not None:  # which has no members of its own
+        return []
     since = since or (0 if job else (until or time.time()) - USUAL_S)
     which = (
         f"--user={wanted['user']}" if "user" in wanted else "--allusers",
