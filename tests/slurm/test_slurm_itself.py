@@ -53,6 +53,7 @@ def test_an_export_overwrites_nothing_unasked(cluster):
     cluster.gpu("slurm-config", "out")
     assert "--force" in cluster.gpu("slurm-config", "out", code=2).stderr
     cluster.gpu("slurm-config", "out", "--force")
+    assert "DIR is empty" in cluster.gpu("slurm-config", "", code=2).stderr
 
 
 def test_what_slurm_cannot_honour_is_refused_by_name(on_slurm):

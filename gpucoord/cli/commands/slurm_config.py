@@ -19,8 +19,15 @@ from gpucoord.model.text import commas
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", type=Path, help="where to write them; it is made if need be")
+    parser.add_argument("folder", metavar="DIR", type=_folder, help="where to write them; it is made if need be")
     parser.add_argument("--force", action="store_true", help="replace files that are there")
+
+
+def _folder(text: str) -> Path:
+    """`Path` would take an unset variable's "" for the current directory."""
+    if not text:
+        raise BadRequest("DIR is empty: name a folder, or write . for this one")
+    return Path(text)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,14 +37,12 @@ def run(args: argparse.Namespace) -> None:
     if not any(node["gpus"] for node in rules["hardware"].values()):
         raise GpuError("no node's GPUs have been seen, so there is nothing to export: see `gpu doctor`")
     export = Export(rules, connection.greeting["address"].rpartition("@")[2].partition(".")[0])
-    files = export.files()
-    if not args.force and (there := [name for name in files if (args.folder / name).exists()]):
-        raise BadRequest(
-            f"{args.folder} already has {commas(there)}: name another folder, or replace them with --force"
-        )
-    args.folder.mkdir(parents=True, exist_ok=True)
+    folder, files = args.folder, export.files()
+    if not args.force and (there := [name for name in files if (folder / name).exists()]):
+        raise BadRequest(f"{folder} already has {commas(there)}: name another folder, or replace them with --force")
+    folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        (args.folder / name).write_text(text)
-    print("\n".join([*wrap(f"Wrote {commas(files)} in {args.folder}.", ""), "", "With no equivalent in Slurm:"]))
+        (folder / name).write_text(text)
+    print("\n".join([*wrap(f"Wrote {commas(files)} in {folder}.", ""), "", "With no equivalent in Slurm:"]))
     for remark in export.without_equivalent():
         print("- " + "\n".join(wrap(remark, "  "))[2:])
