@@ -93,7 +93,7 @@ def _request(values: dict[str, str]) -> Request:
     return Request(
         Kind.SHELL,
         int(values["GPUs"]),
-        nodes=(values["Node"],) * bool(values["Node"]),
+        nodes=(values["Node"],) if values["Node"] else (),
         time_s=parse_duration(values["Time"]) if values["Time"] else None,
         start_at=parse_moment(values["At"], time.time()) if values["At"] else None,
         note=values["Note"] or None,
@@ -103,22 +103,35 @@ def _request(values: dict[str, str]) -> Request:
 def _verdict(request: Request) -> tuple[str, str]:
     """With every limit that could end it, since nothing may be stopped by surprise."""
     outlook = deeds.preview(request)
-    if request.start_at:
-        lines = [f"From {describe.full_time(request.start_at)}, it is {outlook['reason']}."]
-        lines += [f"It lapses if it is not used in its first {format_duration(outlook['no_show_s'])}."]
-    elif outlook["spots"]:
-        lines = [f"Starts now, on {describe.place(outlook['spots'][0])}."]
-    else:
-        lines = [f"Waits, as {standing(outlook['lease'])}."]
-        lines += [f"It would start now with {ways}." for ways in [alternatives(_in_words(outlook["offers"]))] if ways]
-    if request.time_s:
-        lines += [f"After {format_duration(request.time_s)}, it is stopped if somebody needs its GPUs."]
-    else:
-        lines += [f"It ends once it has been empty for {format_duration(outlook['empty_limit_s'])}."]
-    lines += [f"It is stopped after {limit}." for limit in [describe.max_time(outlook["lease"])] if limit]
     is_waiting = not (outlook["spots"] or request.start_at)
-    lines += [f"In its way: {outlook['reason']}"] * is_waiting
+    lines = [*_start(request, outlook), *_limits(request, outlook)]
+    lines += [f"In its way: {outlook['reason']}"] if is_waiting else []
     return "\n".join(lines), "yellow" if is_waiting else "green"
+
+
+def _start(request: Request, outlook: Json) -> Iterator[str]:
+    if request.start_at:
+        yield f"From {describe.full_time(request.start_at)}, it is {outlook['reason']}."
+        yield f"It lapses if it is not used in its first {format_duration(outlook['no_show_s'])}."
+    elif outlook["spots"]:
+        yield f"Starts now, on {describe.place(outlook['spots'][0])}."
+    elif "lease" not in outlook:  # Slurm tells no place in line beforehand
+        yield "Waits."
+    else:
+        yield f"Waits, as {standing(outlook['lease'])}."
+        if ways := alternatives(_in_words(outlook["offers"])):
+            yield f"It would start now with {ways}."
+
+
+def _limits(request: Request, outlook: Json) -> Iterator[str]:
+    if request.time_s and outlook.get("is_always_strict"):
+        yield f"After {format_duration(outlook['time_s'])}, it is stopped."
+    elif request.time_s:
+        yield f"After {format_duration(request.time_s)}, it is stopped if somebody needs its GPUs."
+    elif outlook["empty_limit_s"]:
+        yield f"It ends once it has been empty for {format_duration(outlook['empty_limit_s'])}."
+    if limit := describe.max_time(outlook.get("lease") or {}):
+        yield f"It is stopped after {limit}."
 
 
 def _in_words(offers: list[Json]) -> list[Json]:

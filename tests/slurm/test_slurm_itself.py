@@ -40,6 +40,16 @@ def test_no_coordinator_is_started_beside_slurm(on_slurm):
         assert 'backend = "slurm"' in on_slurm.gpu(*line.split(), code=2).stderr
 
 
+def test_the_form_in_top_gives_the_limit_that_slurm_will_enforce(on_slurm):
+    terminal = on_slurm.terminal(rows=24)
+    terminal.type("gpu top")
+    terminal.shows("6 of 6 free")
+    terminal.press("r")
+    terminal.shows("Starts now, on n1:0.")
+    terminal.press("Down", "1", "0", "s")
+    terminal.shows("After 1m, it is stopped.")
+
+
 def test_a_member_that_waits_is_extended_or_released_alone(on_slurm):
     on_slurm.hold("-g", "4")
     sweep = on_slurm.detach("run", "-g", "4", "-t", "5m", "--array", "0-3", "true")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from gpucoord.client.slurm import options, views
+from gpucoord.client.slurm import notation, options, views
 from gpucoord.client.slurm.access import LOGIN_NODE
 from gpucoord.client.slurm.cluster import Cluster
 from gpucoord.client.slurm.records import write_about
@@ -11,6 +11,7 @@ from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.lease import State
 from gpucoord.model.members import FAILURES, numbers
 from gpucoord.model.request import Request
+from gpucoord.model.units import MINUTE
 from gpucoord.nodes import bundle
 
 Json = dict[str, Any]
@@ -30,6 +31,7 @@ def preview(cluster: Cluster, request: Request, with_advice: bool) -> Json:
         "candidates": dict.fromkeys(fitting),
         "staged_at": {"name": LOGIN_NODE},
         "is_always_strict": True,
+        "time_s": request.time_s and notation.minutes(request.time_s) * MINUTE,
         "empty_limit_s": None,
     }
 
