@@ -13,22 +13,8 @@ HOSTILE = "a'b\"c $(touch hacked)\n#SBATCH --hold\n%j|"
 
 def test_a_foreground_job_has_my_directory_environment_streams_and_its_own_exit_code(either):
     script = 'echo "$PWD $GIVEN $CUDA_VISIBLE_DEVICES $1"; cat; echo complaint >&2; exit 3'
-    result = either.gpu(
-        "run",
-        "-g",
-        "2",
-        "--on",
-        "n1",
-        "--",
-        "sh",
-        "-c",
-        script,
-        "sh",
-        HOSTILE,
-        env={"GIVEN": "yes"},
-        input=b"in\0\n\r\xff",
-        code=3,
-    )
+    words = ("run", "-g", "2", "--on", "n1", "--", "sh", "-c", script, "sh", HOSTILE)
+    result = either.gpu(*words, env={"GIVEN": "yes"}, input=b"in\0\n\r\xff", code=3)
     assert result.stdout == f"{either.project} yes 0,1 {HOSTILE}\nin\0\n\r\udcff"
     assert result.stderr == "complaint\n"
     killed = either.detach("run", "--", "sh", "-c", "kill -9 $$")
@@ -72,27 +58,15 @@ def test_release_and_interrupt_stop_a_job_after_it_has_saved(either):
 
 
 def test_a_sweep_and_what_comes_after_it(either):
-    sweep = either.detach(
-        "run",
-        "--param",
-        "code=0,5,0",
-        "--array",
-        "%2",
-        "--",
-        "sh",
-        "-c",
-        "echo $GPU_LEASE_ID; until [ -e done ]; do sleep 0.05; done; exit {code}",
-    )
+    script = "echo $GPU_LEASE_ID; until [ -e done ]; do sleep 0.05; done; exit {code}"
+    sweep = either.detach("run", "--param", "code=0,5,0", "--array", "%2", "--", "sh", "-c", script)
     doomed = either.detach("run", "--after", sweep, "true")
     fine = either.detach("run", "--after", f"{sweep}.0", "true")
     eventually(lambda: "0 of 3 done, 2 running" in either.gpu("status").stdout)
     either.finish()
     [ended] = either.json("wait", sweep, code=5)
-    assert (ended["state"], ended["sweep"]["states"]["completed"], either.lease(f"{sweep}.1")["exit_code"]) == (
-        "failed",
-        2,
-        5,
-    )
+    assert (ended["state"], ended["sweep"]["states"]["completed"]) == ("failed", 2)
+    assert either.lease(f"{sweep}.1")["exit_code"] == 5
     assert either.gpu("logs", sweep).stdout.split() == [f"{sweep}.{n}" for n in range(3)]
     assert "--after can no longer be met" in either.gpu("wait", doomed, code=1).stderr
     either.gpu("wait", fine)

@@ -1,23 +1,17 @@
 """The exported config, and what is only so on Slurm."""
 
-import time
+from types import SimpleNamespace
 
 import pytest
 
-from gpucoord.client.slurm import notation
+from gpucoord.client.slurm import notation, tracking
 from tests.support.waiting import eventually
 
 
 def test_the_export_schedules_a_gpu_job_and_counts_it_in_fair_share(on_slurm):
     slurm = on_slurm.slurm
-    job = slurm.run(
-        "srun",
-        "--chdir=/",
-        "--gres=gpu:a100-sxm4-80gb:3",
-        "sh",
-        "-c",
-        "echo $CUDA_VISIBLE_DEVICES; scontrol show job $SLURM_JOB_ID",
-    )
+    script = "echo $CUDA_VISIBLE_DEVICES; scontrol show job $SLURM_JOB_ID"
+    job = slurm.run("srun", "--chdir=/", "--gres=gpu:a100-sxm4-80gb:3", "sh", "-c", script)
     assert job.stdout.startswith("0,1,2\n"), job
     assert "billing=3" in job.stdout
     assert "PriorityDecayHalfLife   = 3-00:00:00" in slurm.run("scontrol", "show", "config").stdout
@@ -79,13 +73,11 @@ def test_through_ssh_to_a_login_node_with_secrets_kept_from_slurm(on_slurm):
     config = on_slurm.project / "laptop.toml"
     config.write_text('backend = "slurm"\n[slurm]\nssh = "n1"\noptions = ["--nice=7"]\n')
     laptop = {"GPUCOORD_CONFIG": str(config), "SLURM_CONF": "/dev/null", "HF_TOKEN": "hush-hush"}
-    lease = on_slurm.detach(
-        "run", "--", "sh", "-c", "echo $HF_TOKEN; until [ -e done ]; do sleep 0.05; done", env=laptop
-    )
+    script = "echo $HF_TOKEN; until [ -e done ]; do sleep 0.05; done"
+    lease = on_slurm.detach("run", "--", "sh", "-c", script, env=laptop)
     assert "Nice=7" in on_slurm.slurm.run("scontrol", "show", "job", lease).stdout
-    assert not [
-        path for path in (on_slurm.slurm.folder / "state").rglob("*") if path.is_file() and b"hush" in path.read_bytes()
-    ]
+    kept_by_slurm = [path for path in (on_slurm.slurm.folder / "state").rglob("*") if path.is_file()]
+    assert not [path for path in kept_by_slurm if b"hush" in path.read_bytes()]
     on_slurm.finish()
     assert on_slurm.gpu("logs", lease, "-f", env=laptop).stdout == "hush-hush\n"
     assert on_slurm.gpu("run", "cat", input=b"piped", env=laptop).stdout == "piped"
@@ -95,34 +87,30 @@ def test_through_ssh_to_a_login_node_with_secrets_kept_from_slurm(on_slurm):
 
 def test_other_peoples_jobs_and_plain_sbatch_jobs_are_shown_and_left_alone(on_slurm):
     submit = ("sbatch", "--parsable", "--gres=gpu:1", "--output=/dev/null", "--chdir=/", "--wrap=sleep 600")
-    theirs = on_slurm.slurm.run(
-        *submit, "--uid=nobody", "--hold", "--comment=gpucoord:x\n", "-J", "two\nlines"
-    ).stdout.strip()
+    as_another = ("--uid=nobody", "--hold", "--comment=gpucoord:x\n", "-J", "two\nlines")
+    theirs = on_slurm.slurm.run(*submit, *as_another).stdout.strip()
     plain = on_slurm.slurm.run(*submit).stdout.strip()
     on_slurm.reaches(plain, "running")
-    assert [(each["user"], each["name"]) for each in on_slurm.status()["leases"]] == [
-        ("nobody", "two\nlines"),
-        ("root", "wrap"),
-    ]
+    shown = [(each["user"], each["name"]) for each in on_slurm.status()["leases"]]
+    assert shown == [("nobody", "two\nlines"), ("root", "wrap")]
     on_slurm.gpu("release", theirs, code=77)
     assert "not submitted with `gpu`" in on_slurm.gpu("logs", plain, code=2).stderr
     on_slurm.slurm.run("scancel", theirs)
 
 
-def test_a_wait_asks_the_controller_ever_less_often(on_slurm):
-    lease = on_slurm.hold()
-    before, began = on_slurm.slurm.requests(), time.monotonic()
-    wait = on_slurm.spawn("gpu", "wait", lease)
-    eventually(lambda: on_slurm.slurm.requests() - before >= 16)
-    assert time.monotonic() - began > 4  # a lower bound, which a slow machine only makes easier
-    on_slurm.finish()
-    assert wait.wait(60) == 0
+def test_a_wait_asks_the_controller_ever_less_often(monkeypatch):
+    pauses, unchanged = [], {"state": "running"}
+    monkeypatch.setattr(tracking, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append))
+    monkeypatch.setattr(tracking, "_look_at", lambda cluster, label: {"progress": unchanged})
+    tracking.follow(SimpleNamespace(began=0), "1", unless=unchanged, timeout=3600)
+    assert pauses[:-1] == sorted(pauses[:-1])  # the timeout cuts the last one short
+    assert (pauses[0], max(pauses)) == (0.35, 10)
+    assert len(pauses) < 400
 
 
 def test_a_job_that_the_controller_has_forgotten_is_found_in_the_accounts(on_slurm):
-    sweep = on_slurm.detach(
-        "run", "--array", "0-1", "--note", "kept", "--", "sh", "-c", "echo ran; exit $GPU_ARRAY_INDEX"
-    )
+    script = "echo ran; exit $GPU_ARRAY_INDEX"
+    sweep = on_slurm.detach("run", "--array", "0-1", "--note", "kept", "--", "sh", "-c", script)
     on_slurm.gpu("wait", sweep, code=1)
     eventually(lambda: "FAILED" in (seen := on_slurm.slurm.run("sacct", "-nXj", sweep).stdout) and "COMPLETED" in seen)
     forgetful = on_slurm.project / "squeue"
