@@ -13,7 +13,7 @@ from gpucoord.client.startup import refuse_second_ledger
 from gpucoord.config.paths import log_path
 from gpucoord.config.read import this_machine
 from gpucoord.model.errors import GpuError
-from gpucoord.model.settings import Settings
+from gpucoord.model.settings import LOCAL, Settings
 from gpucoord.model.text import commas, count, full_name
 from gpucoord.nodes.survey import survey
 
@@ -32,12 +32,13 @@ class Finding:
 def check_config(path: Path, settings: Settings) -> Iterator[Finding]:
     yield Finding("ok", "config", str(path) if path.exists() else f"there is no {path}, so the defaults apply")
     for admin in settings.coordinator.admins:
-        try:
-            pwd.getpwnam(admin)
-        except KeyError:
-            yield Finding(
-                "warning", "config", f"the admin {admin} has no account here", "list accounts, as `id -un` gives"
-            )
+        if not _is_account(admin):
+            fix = "list accounts, as `id -un` gives"
+            yield Finding("warning", "config", f"the admin {admin} has no account here", fix)
+    for hook in settings.hooks:
+        if strangers := [name for name in hook.users if not _is_known(name, settings)]:
+            text = f"{hook.label} is for {commas(strangers)}, and no account here or person in the config is so called"
+            yield Finding("warning", "config", text, "correct its `users`; on a shared account, write ACCOUNT/NAME")
     if settings.unused:
         fix = "give a Slack member ID, as in U012AB3CD, or a Mattermost or Rocket.Chat @name"
         yield Finding("warning", "config", f"nobody can be mentioned through {commas(settings.unused)}", fix)
@@ -55,11 +56,7 @@ def check_without_coordinator(settings: Settings) -> Iterator[Finding]:
         yield Finding("ok", "coordinator", "not running; the next command starts it")
     for found in survey(settings.nodes or (this_machine(),), settings.coordinator, ""):
         if found.reading:
-            yield Finding(
-                "ok",
-                found.spec.name,
-                f"{count(len(found.reading.gpus), 'GPU')}, read with {SOURCES[found.reading.source]}",
-            )
+            yield _well(found.spec.name, len(found.reading.gpus), found.reading.source)
             yield from _check_facts(found.spec.name, found.facts)
         else:
             yield Finding("problem", found.spec.name, str(found.problem), _how_to_look(found.spec.ssh))
@@ -102,6 +99,20 @@ def check_running(connection: Connection) -> Iterator[Finding]:
             yield Finding("problem", f"lease {lease['id']}", lease["gate_trouble"], fix)
 
 
+def _is_account(name: str) -> bool:
+    try:
+        return bool(pwd.getpwnam(name))
+    except KeyError:
+        return False
+
+
+def _is_known(name: str, settings: Settings) -> bool:
+    """Anybody can set $GPU_USER, so of `lab/kim` only `lab` can be checked."""
+    members = (group.members for group in settings.quotas.groups.values())
+    in_config = set(settings.quotas.users).union(*settings.handles.values(), *members)
+    return name in in_config or _is_account(name.partition("/")[0])
+
+
 def _check_node(node: dict[str, Any], route: dict[str, Any]) -> Iterator[Finding]:
     name = node["name"]
     if node["state"] not in ("up", "drained"):
@@ -110,16 +121,15 @@ def _check_node(node: dict[str, Any], route: dict[str, Any]) -> Iterator[Finding
     if node["state"] == "drained":
         yield Finding("warning", name, node["detail"], f"gpu node resume {name}")
     else:
-        yield Finding("ok", name, f"{count(len(node['gpus']), 'GPU')}, read with {SOURCES[node['source']]}")
+        yield _well(name, len(node["gpus"]), node["source"])
     if (node["detail"] or "").startswith("slow"):
         yield Finding("warning", name, node["detail"], "turn on persistence mode there: sudo nvidia-smi -pm 1")
     yield from _check_facts(name, route)
     for gpu in node["gpus"]:
         subject = f"{name}:{gpu['index']}"
         if gpu["state"] in ("unhealthy", "unknown"):
-            yield Finding(
-                "problem", subject, str(gpu["detail"]), "it takes work again once nvidia-smi reads it as well"
-            )
+            fix = "it takes work again once nvidia-smi reads it as well"
+            yield Finding("problem", subject, str(gpu["detail"]), fix)
         elif gpu["state"] == "unleased" and not gpu["processes"]:
             fix = "find its user with `sudo fuser -v /dev/nvidia*`, or raise `ignore_memory` under [policy]"
             yield Finding("warning", subject, gpu["detail"], fix)
@@ -130,17 +140,19 @@ def _check_access(connection: Connection, route: dict[str, Any], standing: dict[
     if standing.get("closed"):
         yield Finding("problem", name, standing["closed"], f"{rejoin}, which tries again and says what is in the way")
     elif standing.get("gate_version") not in (None, __version__):
-        yield Finding(
-            "warning", name, f"your gate is version {standing['gate_version']}, and this {__version__}", rejoin
-        )
+        text = f"your gate is version {standing['gate_version']}, and this {__version__}"
+        yield Finding("warning", name, text, rejoin)
     try:
         NodeAccess.of(route, connection).log_in().prove_login()
     except GpuError as error:
         if not standing.get("closed"):
-            fix = (
-                _how_to_look(route["ssh"]) if connection.is_own and "ssh" in route else f"{rejoin} --ssh {name}=TARGET"
-            )
+            is_ours = connection.is_own and "ssh" in route
+            fix = _how_to_look(route["ssh"]) if is_ours else f"{rejoin} --ssh {name}=TARGET"
             yield Finding("problem", name, f"jobs cannot be handed to it from here: {error}", fix)
+
+
+def _well(name: str, gpus: int, source: str) -> Finding:
+    return Finding("ok", name, f"{count(gpus, 'GPU')}, read with {SOURCES[source]}")
 
 
 def _check_facts(name: str, facts: dict[str, Any]) -> Iterator[Finding]:
@@ -153,6 +165,6 @@ def _check_facts(name: str, facts: dict[str, Any]) -> Iterator[Finding]:
 def _how_to_look(ssh: str | None) -> str:
     if ssh is None:
         return "tell whoever runs the coordinator; it is retried by itself"
-    if ssh == "local":
+    if ssh == LOCAL:
         return "make `nvidia-smi` work here, or name other machines with `gpu init HOST...`"
     return f"make `ssh -o BatchMode=yes {ssh} nvidia-smi` work; it is retried by itself"

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from gpucoord.cli.checkup import check_config
 from gpucoord.cli.onboarding import read_host
 from gpucoord.config.edit import add_nodes, remove_node
 from gpucoord.config.hooks import HOOK_KEYS
@@ -102,3 +103,10 @@ def test_the_example_has_every_key_at_its_default():
 )
 def test_hosts_get_short_names(host, name, ssh):
     assert read_host(host) == NodeSpec(name, ssh)
+
+
+def test_doctor_warns_of_a_hook_for_somebody_who_is_not_known(tmp_path):
+    people = '[users.kim-k]\nslack = "U012AB3CD"\n[groups.vision]\nmembers = ["lee-l"]\n'
+    hook = '[[hooks]]\nkind = "command"\ncommand = "true"\nusers = ["root", "root/ann", "kim-k", "lee-l", "rooot"]\n'
+    [warning] = [each for each in check_config(tmp_path, parse(people + hook)) if each.level == "warning"]
+    assert "is for rooot, and no account" in warning.text
