@@ -2,6 +2,7 @@
 
 import codecs
 import sys
+import unicodedata
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -33,9 +34,11 @@ class Scenario:
     def of_file(cls, name: str) -> Self:
         settings = load(config_path())
         try:
-            return cls(parse_trace(_read(name)), {}, settings.policy, settings.quotas)
+            jobs = parse_trace(_read(name))
         except BadRequest as error:
             raise BadRequest(f"{name}: {error}") from None
+        _tell_of_lookalikes(jobs)
+        return cls(jobs, {}, settings.policy, settings.quotas)
 
     @classmethod
     def of_team(cls) -> Self:
@@ -47,15 +50,13 @@ class Scenario:
     def of_history(cls, connection: Connection, **search: Any) -> Self:
         search |= {"with_members": True} if connection.knows_workloads else {}
         rules, leases = connection.call("rules"), connection.call("history", **search)
-        leases = sorted(
-            (lease for lease in leases if lease["gpus"]), key=lambda lease: list(map(int, lease["id"].split(".")))
-        )
+        leases = [lease for lease in leases if lease["gpus"]]
+        leases.sort(key=lambda lease: list(map(int, lease["id"].split("."))))
         if not leases or not rules["sizes"]:
             raise GpuError("no lease has run and ended yet, so there is nothing to replay: name a trace file")
         began = min(map(_asked_at, leases))
-        quotas = {
-            kind: {name: _known(Quota, each) for name, each in rules["quotas"][kind].items()} for kind in vars(Quotas())
-        }
+        tables = {kind: rules["quotas"][kind] for kind in vars(Quotas())}
+        quotas = {kind: {name: _known(Quota, each) for name, each in named.items()} for kind, named in tables.items()}
         jobs = [_job(lease, began) for lease in leases]
         return cls(jobs, rules["sizes"], _known(Policy, rules["policy"]), Quotas(**quotas))
 
@@ -101,6 +102,17 @@ def _read(name: str) -> str:
     raise BadRequest("it is not text: save it as CSV in UTF-8")
 
 
+def _tell_of_lookalikes(jobs: list[TraceJob]) -> None:
+    """They are not merged, since `Ann` and `ann` can be two accounts."""
+    firsts: dict[str, TraceJob] = {}
+    for job in jobs:
+        first = firsts.setdefault(unicodedata.normalize("NFKC", job.user).casefold().rstrip("."), job)
+        if first.user != job.user:
+            both = " and ".join(f"{each.user!a} on line {each.line}" for each in (first, job))
+            say(f"{both} count as two users: if they are one, spell them alike")
+            return
+
+
 def _known(kind: Any, values: dict[str, Any]) -> Any:
     """A newer coordinator may have more keys."""
     return kind(**{key: value for key, value in values.items() if key in vars(kind())})
@@ -112,6 +124,5 @@ def _asked_at(lease: dict[str, Any]) -> float:
 
 def _job(lease: dict[str, Any], began: float) -> TraceJob:
     held_s, owner = max(0, describe.held_s(lease) or 0), describe.owner(lease)
-    return TraceJob(
-        lease["id"], owner, _asked_at(lease) - began, held_s, lease["gpu_count"], lease["time_s"], lease["name"]
-    )
+    submit_s = _asked_at(lease) - began
+    return TraceJob(lease["id"], owner, submit_s, held_s, lease["gpu_count"], lease["time_s"], lease["name"])

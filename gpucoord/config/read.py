@@ -61,43 +61,53 @@ def load(path: Path) -> Settings:
 
 
 def parse(text: str) -> Settings:
-    try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise BadRequest(f'not valid TOML: {error}. Text and times need plain quotes, as in poll = "2s"') from None
+    document = _read_toml(text)
     _check_keys(document, [*KEYS, "hooks", "backend"], "")
-    if (backend := document.get("backend", "ssh")) not in BACKENDS:
+
+    def section(name: str) -> dict[str, Any]:
+        return _read_table(document.get(name, {}), name, name)
+
+    def named(kind: str) -> dict[str, dict[str, Any]]:
+        tables = _table(document.get(kind, {}), kind)
+        return {name: _read_table(table, kind, f"{kind}.{name}") for name, table in tables.items()}
+
+    backend = str(document.get("backend", "ssh"))
+    if backend.lower() not in BACKENDS:
         raise BadRequest(f'backend: {backend!r} is not "ssh" or "slurm"')
-    coordinator, policy, notices = (
-        _read_table(document.get(name, {}), name, name) for name in ("coordinator", "policy", "notices")
-    )
-    nodes, users, groups = (
-        {
-            name: _read_table(table, kind, f"{kind}.{name}")
-            for name, table in _table(document.get(kind, {}), kind).items()
-        }
-        for kind in NAMED
-    )
-    quotas = Quotas(_quotas(users), _quotas(groups), _quotas(nodes))
-    check_consistent(Policy(**policy), quotas)
+    policy, nodes, users = Policy(**section("policy")), named("nodes"), named("users")
+    quotas = Quotas(_quotas(users), _quotas(named("groups")), _quotas(nodes))
+    check_consistent(policy, quotas)
     slack = {name: SLACK_HANDLE.fullmatch(table["slack"]) for name, table in users.items() if "slack" in table}
     handles = {
         "slack": {name: match[1] or match[2] for name, match in slack.items() if match},
         "discord": {name: table["discord"] for name, table in users.items() if "discord" in table},
     }
     return Settings(
-        CoordinatorSettings(**coordinator),
-        Policy(**policy),
-        tuple(_node(name, table) for name, table in nodes.items()),
-        quotas,
-        NoticeSettings(**notices),
-        tuple(read_hooks(document.get("hooks", []))),
-        {kind: known for kind, known in handles.items() if known},
-        Prices(**_read_table(document.get("prices", {}), "prices", "prices")),
-        backend,
-        SlurmSettings(**_read_table(document.get("slurm", {}), "slurm", "slurm")),
-        tuple(f"users.{name}.slack" for name, match in slack.items() if not match),  # any text has been accepted there
+        coordinator=CoordinatorSettings(**section("coordinator")),
+        policy=policy,
+        nodes=tuple(_node(name, table) for name, table in nodes.items()),
+        quotas=quotas,
+        notices=NoticeSettings(**section("notices")),
+        hooks=tuple(read_hooks(document.get("hooks", []))),
+        handles={kind: known for kind, known in handles.items() if known},
+        prices=Prices(**section("prices")),
+        backend=backend.lower(),
+        slurm=SlurmSettings(**section("slurm")),
+        # No error, since older versions accepted any text there.
+        unused=tuple(f"users.{name}.slack" for name, match in slack.items() if not match),
     )
+
+
+def _read_toml(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        where = re.search(r"at line ([0-9]+)", str(error))
+        if where and "\N{NO-BREAK SPACE}" in text.split("\n")[int(where[1]) - 1]:
+            fix = "That line has a no-break space, as web pages do: type its spaces again"
+        else:
+            fix = 'Text and times need plain quotes, as in poll = "2s"'
+        raise BadRequest(f"not valid TOML: {error}. {fix}") from None
 
 
 def _node(name: str, table: dict[str, Any]) -> NodeSpec:

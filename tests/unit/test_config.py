@@ -110,3 +110,9 @@ def test_doctor_warns_of_a_hook_for_somebody_who_is_not_known(tmp_path):
     hook = '[[hooks]]\nkind = "command"\ncommand = "true"\nusers = ["root", "root/ann", "kim-k", "lee-l", "rooot"]\n'
     [warning] = [each for each in check_config(tmp_path, parse(people + hook)) if each.level == "warning"]
     assert "is for rooot, and no account" in warning.text
+
+
+def test_a_backend_has_any_case_and_a_no_break_space_is_named():
+    assert parse('backend = "Slurm"').backend == "slurm"
+    with pytest.raises(BadRequest, match=r"line 2.*no-break space"):
+        parse('[policy]\ngrace =\N{NO-BREAK SPACE}"5m"')

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from gpucoord.cli.scenario import Scenario
 from gpucoord.client.when import parse_moment
 from gpucoord.model.errors import BadRequest
 from gpucoord.model.settings import Policy, Quotas
@@ -184,3 +185,11 @@ def test_a_moment_with_no_zone_is_in_this_machines():
     code = f"from gpucoord.client.when import parse_moment; print(parse_moment('sun 09:00', {SATURDAY}))"
     env = os.environ | {"TZ": "CET-1CEST,M3.5.0,M10.5.0/3"}
     assert float(subprocess.check_output([sys.executable, "-c", code], env=env)) == SATURDAY + 20 * 3600
+
+
+@pytest.mark.parametrize(("user", "is_told"), [("Ann", True), ("\uff41nn", True), ("ann", False), ("anna", False)])
+def test_users_of_a_trace_who_look_alike_are_told_of(tmp_path, monkeypatch, capsys, user, is_told):
+    monkeypatch.setenv("GPUCOORD_CONFIG", str(tmp_path / "none.toml"))
+    (tmp_path / "trace.csv").write_text(TRACE.replace("bob", user), encoding="utf-8")
+    assert Scenario.of_file(str(tmp_path / "trace.csv")).jobs[1].user == user
+    assert ("on line 3 count as two users" in capsys.readouterr().err) == is_told
