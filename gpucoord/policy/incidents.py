@@ -79,3 +79,9 @@ def is_strangers(process: Process, holder: Lease, node: Node) -> bool:
 
 def login_of(lease: Lease, node: Node) -> str:
     return node.access(lease.account).login or lease.account
+
+
+def account_of(login: str, node: Node) -> str:
+    """Who a login there is in the team. Of several who share it: the one of that name, or else the first."""
+    accounts = [account for account, access in node.team.items() if access.login == login]
+    return login if login in accounts else min(accounts, default=login)

@@ -6,6 +6,9 @@ from gpucoord.model.books import NOBODY, Figures, Footprint, Party, Work
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState, Snapshot
 from gpucoord.policy import sharing
+from gpucoord.policy.incidents import account_of
+
+UNKNOWN = "(unknown)"
 
 
 def figures(snapshot: Snapshot, seconds: float, now: float) -> Iterator[tuple[Party, Figures]]:
@@ -55,6 +58,4 @@ def _is_active(lease: Lease, gpu: Gpu, holders: Sequence[Lease], node: Node, now
 
 
 def _accounts(gpu: Gpu, node: Node) -> list[str]:
-    names = {access.login: account for account, access in sorted(node.team.items(), reverse=True)}
-    names |= {account: account for account, access in node.team.items() if account == access.login}
-    return sorted({names.get(each.user, each.user) if each.user else "(unknown)" for each in gpu.work}) or ["(unknown)"]
+    return sorted({account_of(each.user, node) if each.user else UNKNOWN for each in gpu.work}) or [UNKNOWN]

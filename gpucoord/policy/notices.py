@@ -7,7 +7,7 @@ from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Gpu, GpuState, Node, Snapshot
 from gpucoord.model.text import printable
 from gpucoord.model.units import format_duration, format_size
-from gpucoord.policy.incidents import Incident, find_incidents
+from gpucoord.policy.incidents import Incident, account_of, find_incidents
 from gpucoord.policy.plan import Plan
 from gpucoord.policy.sharing import used_by
 
@@ -71,5 +71,4 @@ def _culprit(incident: Incident, snapshot: Snapshot) -> str:
     node = snapshot.node(incident.node)
     if node is None or incident.culprit != incident.process.user:
         return incident.culprit
-    accounts = sorted(account for account, access in node.team.items() if access.login == incident.culprit)
-    return incident.culprit if incident.culprit in accounts or not accounts else accounts[0]
+    return account_of(incident.culprit, node)

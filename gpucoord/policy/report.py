@@ -9,8 +9,9 @@ from typing import Any
 from gpucoord.model.books import NOBODY, Books, Figures, Footprint, Party, Work
 from gpucoord.model.settings import Prices, Settings
 from gpucoord.model.text import count, names_of
-from gpucoord.model.units import HOUR, MINUTE, format_size
-from gpucoord.policy.models import is_of_type
+from gpucoord.model.units import DAY, HOUR, MINUTE, format_size
+from gpucoord.policy.metering import UNKNOWN
+from gpucoord.policy.models import MIG, is_of_type
 
 Json = dict[str, Any]
 
@@ -18,7 +19,7 @@ GROUPINGS = ("user", "group", "node", "model")
 JOULES_IN_KWH = 3.6e6
 LEAST_EVIDENCE_S, HEADROOM, MOST_TIPS = 10 * MINUTE, 1.25, 5
 MANY_GPUS, MANY_PEOPLE, OFTEN_CONTENDED, TRESPASSES_A_WEEK = 16, 8, 0.25, 3
-WEEK_S = 7 * 24 * HOUR
+WEEK_S = 7 * DAY
 
 
 def report(books: Books, by: str, settings: Settings, seconds: float, gpus: int) -> Json:
@@ -29,7 +30,7 @@ def report(books: Books, by: str, settings: Settings, seconds: float, gpus: int)
         for name in _names(party, by, settings):
             rows[name].append(party)
     table = [{"name": name} | _sum(some, parties, settings.prices) for name, some in rows.items()]
-    people = {party.owner for party, each in parties.items() if each.held or each.unleased} - {"(unknown)"}
+    people = {party.owner for party, each in parties.items() if each.held or each.unleased} - {UNKNOWN}
     return {
         "by": by,
         "currency": settings.prices.currency,
@@ -46,7 +47,7 @@ def report(books: Books, by: str, settings: Settings, seconds: float, gpus: int)
 def _names(party: Party, by: str, settings: Settings) -> list[str]:
     """Somebody in two groups counts in both. What is nobody's shows only in the total, or under its node or model."""
     if by in ("node", "model"):
-        return [getattr(party, by) or "(unknown)"]
+        return [getattr(party, by) or UNKNOWN]
     if party.owner == NOBODY or by == "user":
         return [party.owner] * (party.owner != NOBODY)
     names = set(names_of(party.owner))
@@ -83,7 +84,7 @@ def _sum(some: Iterable[Party], parties: dict[Party, Figures], prices: Prices) -
 
 def _price(model: str, prices: Prices) -> float:
     """A MIG instance is part of its GPU, and has its price."""
-    whole = model.partition(" MIG ")[0]
+    whole = model.partition(MIG)[0]
     found = (price for name, price in prices.gpu_hour.items() if name != "other" and is_of_type(whole, name))
     return next(found, prices.gpu_hour.get("other", 0))
 
@@ -129,9 +130,8 @@ def _signs(books: Books, seconds: float, gpus: int, people: int) -> Json:
         text += " Slurm can enforce what gpucoord only shows: see `gpu slurm-config`."
     elif is_short:
         verdict = "more_gpus"
-        text = (
-            f"GPUs were short {contended:.0%} of the time. Another scheduler adds none: cut idle time, or add a node."
-        )
+        text = f"GPUs were short {contended:.0%} of the time."
+        text += " Another scheduler adds none: cut idle time, or add a node."
         text += " At your size, Slurm's finer policies may be worth their upkeep too." * is_large
     else:
         verdict, text = "enough", "Coordination by SSH is enough: contention and trespass are rare."

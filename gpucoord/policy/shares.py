@@ -8,6 +8,7 @@ from gpucoord.model.history import PREEMPTIBLE_RATE, SHORT_S
 from gpucoord.model.lease import Lease
 from gpucoord.model.snapshot import Snapshot
 from gpucoord.model.units import HOUR
+from gpucoord.policy.incidents import account_of
 
 LOOKAHEAD_S = 12.0 * HOUR  # a GPU that is held now counts as this much use on top
 ROUNDING = 1e-9
@@ -88,9 +89,7 @@ def used_by_hand(snapshot: Snapshot, holding: Iterable[Lease]) -> Counter[str]:
     nodes = [node for node in snapshot.nodes if node.working_gpus]
     leased = {slot.uuid for lease in holding for slot in lease.held_gpus} if nodes else set()
     for node in nodes:
-        accounts = {access.login: account for account, access in sorted(node.team.items()) if account != access.login}
-        accounts |= {access.login: account for account, access in node.team.items() if account == access.login}
         for gpu in node.working_gpus:
             if gpu.uuid not in leased:
-                found.update({accounts.get(each.user, each.user) for each in gpu.work if each.user})
+                found.update({account_of(each.user, node) for each in gpu.work if each.user})
     return found

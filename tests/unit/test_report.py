@@ -22,10 +22,12 @@ from gpucoord.model.lease import Slot, State
 from gpucoord.model.orders import Change
 from gpucoord.model.reading import GpuReading, Process
 from gpucoord.model.settings import NodeSpec, Policy, Settings
-from gpucoord.model.snapshot import NodeState, Snapshot
+from gpucoord.model.snapshot import Access, NodeState, Snapshot
 from gpucoord.model.units import DAY, HOUR
+from gpucoord.policy import metering
 from gpucoord.policy.occupancy import judge
 from gpucoord.policy.report import report
+from gpucoord.policy.shares import used_by_hand
 from tests.support.builders import node, queued
 from tests.unit.test_ledger import restore
 
@@ -196,3 +198,9 @@ def test_an_older_ledgers_leases_are_in_the_books_with_their_activity_unknown(tm
     total, hours = report(books, "user", parse(""), DAY, 1)["total"], (past.ended_at - past.started_at) / HOUR
     assert (total["held_h"], total["unknown_h"], total["starts"]) == (pytest.approx(hours, abs=1e-6),) * 2 + (1,)
     assert hours > 0
+
+
+def test_work_by_hand_under_a_shared_login_is_one_persons_in_the_books_and_in_fair_share():
+    snapshot = Snapshot((node("n1", "w", team={"cy": Access("bob"), "ann": Access("bob")}),), ())
+    in_the_books = [party.owner for party, figures in metering.figures(snapshot, 1, 0) if figures.unleased]
+    assert in_the_books == list(used_by_hand(snapshot, ())) == ["ann"]
