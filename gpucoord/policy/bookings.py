@@ -15,9 +15,8 @@ def assign(bookings: Iterable[Lease], room: Room) -> dict[int, list[Gpu]]:
     for booking in sorted(bookings, key=lambda each: (not each.request.gpu_ids, each.waiting_since, each.id)):
         node = room.snapshot.node(booking.request.prefer)
         options = [_choose(booking, pool, room) for pool in (pools(booking.request, node) if node else ())]
-        gpus = assigned[booking.id] = min(
-            options, key=lambda gpus: (-len(gpus), [_cost(gpu, booking, room) for gpu in gpus[::-1]]), default=[]
-        )
+        options.sort(key=lambda gpus: (-len(gpus), [_cost(gpu, booking, room) for gpu in gpus[::-1]]))
+        gpus = assigned[booking.id] = options[0] if options else []
         for gpu in gpus:
             room.booked.setdefault(gpu.uuid, []).append(booking)
     return assigned
@@ -53,9 +52,8 @@ def lateness(snapshot: Snapshot, now: float) -> dict[int, float]:
     def lost(booking: Lease) -> float:
         gpus, end = assigned[booking.id], booking.booked_until or 0
         late = [room.free_by(gpu, booking) for gpu in gpus if _is_late(gpu, booking, room)]
-        return sum(
-            min(each, end) - booking.waiting_since for each in (*late, *[end] * (booking.request.gpus - len(gpus)))
-        )
+        never = [end] * (booking.request.gpus - len(gpus))
+        return sum(min(each, end) - booking.waiting_since for each in (*late, *never))
 
     return {booking.id: lost(booking) for booking in pending(snapshot)}
 

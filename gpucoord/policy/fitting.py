@@ -84,15 +84,17 @@ def _cost(room: Room, lease: Lease, node: Node, gpus: list[Gpu]) -> tuple[object
         last.uuid in room.booked and _is_booked(room, last, lease),
         is_second_best,
         sum(gpu.desktop for gpu in gpus) if last.desktop else 0,
-        0
-        if len(gpus) == 1
-        else topology.distance(gpus[:2] if node.is_uniform else gpus)
-        if last.reading.links
-        else topology.UNKNOWN_DISTANCE,
+        0 if len(gpus) == 1 else _distance(node, gpus),
         node.name != request.prefer,
         outlasts,
         len(room.free[node.name]),
     )
+
+
+def _distance(node: Node, gpus: list[Gpu]) -> int:
+    if not gpus[-1].reading.links:
+        return topology.UNKNOWN_DISTANCE
+    return topology.distance(gpus[:2] if node.is_uniform else gpus)
 
 
 def _is_booked(room: Room, gpu: Gpu, unless_by: Lease) -> bool:

@@ -27,12 +27,13 @@ class Forecast:
         else:
             start, uuids = self._earliest(lease)
         if start == math.inf:
-            for uuid in hold.uuids if hold else ():
-                self._free_at[uuid] = max(self._free_at[uuid], hold.lapses_at if hold else now)
+            if hold:
+                self._free_at.update({uuid: max(self._free_at[uuid], hold.lapses_at) for uuid in hold.uuids})
             return math.inf
         length = min(likely_length(lease, self._history), lease.request.time_s or math.inf)
-        self._free_at.update(dict.fromkeys(uuids, lease.booked_until or start + length))
-        self.expected[lease.id] = uuids, lease.booked_until or start + length
+        end = lease.booked_until or start + length
+        self._free_at.update(dict.fromkeys(uuids, end))
+        self.expected[lease.id] = uuids, end
         return start if start > now else math.inf  # it is kept from free GPUs by something that has no known end
 
     def _earliest(self, lease: Lease) -> tuple[float, list[str]]:

@@ -46,14 +46,13 @@ def find_incidents(snapshot: Snapshot, now: float) -> Iterator[Incident]:
                 culprit = parents[-1].owner if parents else process.user or "somebody"
                 if parents:
                     yield Incident(Trouble.WRONG_GPU, parents[-1], node.name, gpu.index, process, culprit)
-                is_foreign = all(
-                    culprit != each.owner if parents else is_strangers(process, each, node) for each in theirs
-                )
+                    is_foreign = all(culprit != each.owner for each in theirs)
+                else:
+                    is_foreign = all(is_strangers(process, each, node) for each in theirs)
                 # A share that named its GPU may have come to work that was there first.
                 if is_foreign and not any(each.request.share_mib and each.request.gpu_ids for each in theirs):
-                    yield from (
-                        Incident(Trouble.TRESPASS, each, node.name, gpu.index, process, culprit) for each in theirs
-                    )
+                    for each in theirs:
+                        yield Incident(Trouble.TRESPASS, each, node.name, gpu.index, process, culprit)
 
 
 def has_started(lease: Lease, process: Process, node: Node, now: float) -> bool:

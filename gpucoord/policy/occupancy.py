@@ -23,9 +23,8 @@ def judge(reading: GpuReading, policy: Policy, drained: str | None = None) -> Gp
     """`drained` is why an admin took it out of service, if one did."""
     bystanders = [process for process in reading.processes if _is_bystander(process, policy)]
     work = tuple(process for process in reading.processes if process not in bystanders and process.name != MPS_SERVER)
-    desktop = reading.drives_display or any(
-        "G" in process.type and (process.memory_mib or 0) > 64 for process in bystanders
-    )
+    has_windows = any("G" in process.type and (process.memory_mib or 0) > 64 for process in bystanders)
+    desktop = reading.drives_display or has_windows
     unexplained = (reading.memory_used_mib or 0) - sum(process.memory_mib or 0 for process in bystanders)
     busy = bool(work) or unexplained > _allowance(reading, policy, desktop)
     if reading.mig_instances is not None:

@@ -40,9 +40,8 @@ def offers(blocked: Lease, current: Plan, next_id: int) -> list[Offer]:
     def first_that_starts(variants: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[Offer]:
         for flags, changes in variants:
             try:
-                trial = Lease(
-                    next_id, "", blocked.account, blocked.user, replace(request, after=(), **changes), room.now
-                )
+                changed = replace(request, after=(), **changes)
+                trial = Lease(next_id, "", blocked.account, blocked.user, changed, room.now)
                 ready = try_out(admit(trial, snapshot, room.now), snapshot, room.now).ready.get(next_id)
             except GpuError:
                 continue
@@ -72,9 +71,8 @@ def _is_limited(node: str, snapshot: Snapshot) -> bool:
 def _gaps(current: Plan) -> list[float]:
     """The times that are worth trying, longest first. They are rounded down, to be still true once typed."""
     room = current.room
-    starts = [hold.until for hold in current.holds.values()] + [
-        each.waiting_since for some in room.booked.values() for each in some
-    ]
+    starts = [hold.until for hold in current.holds.values()]
+    starts += [booking.waiting_since for some in room.booked.values() for booking in some]
     spans = [start - room.now - MINUTE for start in starts if start < math.inf]
     gaps = {span // ROUND_TO_S * ROUND_TO_S or span // MINUTE * MINUTE for span in spans}
     gaps |= {quota.max_time for quota in room.snapshot.quotas.nodes.values() if quota.max_time}

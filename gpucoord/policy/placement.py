@@ -74,9 +74,8 @@ def first_alike(options: Iterable[T], number: int, gpu_of: Callable[[T], Gpu]) -
 
 
 def has_enough_nodes(request: Request, nodes: Sequence[Node]) -> bool:
-    return bool(
-        first_alike((pool for node in nodes for pool in pools(request, node)), request.node_count, itemgetter(0))
-    )
+    options = (pool for node in nodes for pool in pools(request, node))
+    return bool(first_alike(options, request.node_count, itemgetter(0)))
 
 
 def closed_because(lease: Lease, access: Access) -> str | None:

@@ -171,10 +171,8 @@ class Queue:
         rank = first.waiting_since
         if tier is not Tier.BOOKED:
             rank += DOUBLING_S * math.log2(max(line.run_s, NEGLIGIBLE_S) * first.request.size)
-        heapq.heappush(
-            person.lines,
-            (tier >= Tier.OVER_CAP, line.is_sweep and tier is not Tier.CLEARED, tier, rank, first.id, line),
-        )
+        gives_way = line.is_sweep and tier is not Tier.CLEARED  # to its owner's other work
+        heapq.heappush(person.lines, (tier >= Tier.OVER_CAP, gives_way, tier, rank, first.id, line))
 
 
 def _tier(

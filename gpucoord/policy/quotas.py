@@ -149,9 +149,9 @@ def without_guarantees(quotas: Quotas) -> Quotas:
 def check_guarantees_fit(quotas: Quotas, gpus: int) -> None:
     """A member's guarantee is part of their group's."""
     alone = {name: user.guarantee or 0 for name, user in quotas.users.items()}
-    promised = sum(
-        max(group.guarantee or 0, sum(alone.pop(member, 0) for member in group.members))
-        for group in quotas.groups.values()
-    )
-    if (promised := promised + sum(alone.values())) > gpus:
+    promised = 0
+    for group in quotas.groups.values():
+        promised += max(group.guarantee or 0, sum(alone.pop(member, 0) for member in group.members))
+    promised += sum(alone.values())
+    if promised > gpus:
         raise BadRequest(f"the guarantees add up to {count(promised, 'GPU')}, and there are {gpus}: lower them")

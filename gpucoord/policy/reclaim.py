@@ -44,9 +44,8 @@ class Reclaimer:
         self._grounds = {lease.id: why for lease in staying if (why := grounds_for(lease, room.snapshot, room.now))}
         self._warned = {lease.id: lease for lease in staying if lease.reclaim_at is not None}
         self._doomed: set[int] = set()
-        self._nodes = {
-            node for lease in holding if lease.id in self._grounds or lease.id in self._leaving for node in lease.nodes
-        }
+        going = self._leaving.union(self._grounds)
+        self._nodes = {node for lease in holding if lease.id in going for node in lease.nodes}
         self._hopeless: set[object] = set()
 
     @property
@@ -65,9 +64,8 @@ class Reclaimer:
             for pool in pools(request, node)
             if (hold := self._option(waiter, node, pool, grounds))
         ]
-        best = first_alike(
-            sorted(options, key=lambda each: self._cost(each[0])), request.node_count, lambda each: each[2]
-        )
+        options.sort(key=lambda each: self._cost(each[0]))
+        best = first_alike(options, request.node_count, lambda each: each[2])
         if not best or self._nodes.isdisjoint(name for _, name, _ in best):
             self._hopeless.add(key)
             return None

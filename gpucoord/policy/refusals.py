@@ -48,11 +48,8 @@ def _of_kind(request: Request, nodes: Sequence[Node]) -> tuple[str, str] | None:
     flag, mib = max(("--share", request.share_mib or 0), ("--min-mem", request.min_mib or 0), key=lambda each: each[1])
     if mib <= (largest.memory_total_mib or 0):
         return None
-    most = (
-        f"the most is {_rounded_down(largest.memory_total_mib)}"
-        if largest.memory_total_mib
-        else "none reports its size"
-    )
+    total = largest.memory_total_mib
+    most = f"the most is {_rounded_down(total)}" if total else "none reports its size"
     return f"{flag} {format_size(mib)} is more than any {request.model or 'GPU'}{where} has", f"{most} ({largest.name})"
 
 
@@ -75,10 +72,8 @@ def _of_number(request: Request, nodes: Sequence[Node]) -> tuple[str, str]:
     sizes = {node.name: Counter(gpu.reading.name for gpu in wanted(request, node)) for node in nodes}
     name = max(sizes, key=lambda name: max(sizes[name].values(), default=0))
     if not sizes[name]:
-        return (
-            "only MIG instances would do, and a lease gets just one",
-            "leave out -g and --nodes. An older gpu gets none",
-        )
+        cause = "only MIG instances would do, and a lease gets just one"
+        return cause, "leave out -g and --nodes. An older gpu gets none"
     fix = f"the most is -g {max(sizes[name].values())}, on {name}"
     if any(each.total() >= request.gpus for each in sizes.values()):
         fix += ". A lease gets one model, unless --gpu-ids names its GPUs"

@@ -106,11 +106,11 @@ class Alarms:
             subject, is_bad = sight.subject, sight.trouble is not None
             if not (is_bad or subject in self._courses or subject in raised):
                 continue
-            before = self._courses.get(subject) or (
-                Course(True, raised[subject].since, 1) if subject in raised else Course()
-            )
+            at_first = Course(True, raised[subject].since, 1) if subject in raised else Course()
+            before = self._courses.get(subject, at_first)
             course = self._courses[subject] = before.after(is_bad, now)
-            turned += [sight] * _is_due(sight, course, raised.get(subject), settle, now)
+            if _is_due(sight, course, raised.get(subject), settle, now):
+                turned.append(sight)
         # GPUs that fail together, as a board's do, share a message.
         together = groupby(turned, lambda sight: (sight.node, sight.gpu is None, sight.trouble))
         return [self._message(list(group), raised, now) for _, group in together]
@@ -135,10 +135,8 @@ class Alarms:
                 event, text = Event.GPU_DOWN, f"{name} is unhealthy{again}, and takes no new work: {cause}"
             else:
                 is_flapping = course.quick_falls >= FLAPPING and first.subject not in raised
-                event, text = (
-                    Event.NODE_DOWN,
-                    f"{name} {'keeps dropping out' if is_flapping else f'is down{again}'}: {cause}",
-                )
+                how = "keeps dropping out" if is_flapping else f"is down{again}"
+                event, text = Event.NODE_DOWN, f"{name} {how}: {cause}"
         return Message(
             event,
             course.since if first.trouble else now,

@@ -108,7 +108,7 @@ def _about(lease: Lease, now: float, event: Event, rest: str, command: str, dead
     name, note = lease.request.name, lease.request.note
     labels = commas(filter(None, (name and excerpt(name), note and f'"{excerpt(note, LONGEST_NOTE)}"')))
     subject = f"{lease.owner}'s lease {lease.label}" + f" ({labels})" * bool(labels)
-    message = Message(
+    return Message(
         event,
         now,
         (lease.owner,),
@@ -117,5 +117,6 @@ def _about(lease: Lease, now: float, event: Event, rest: str, command: str, dead
         deadline,
         lease_id=lease.id,
         batch=None if lease.is_sweep else lease.batch,
+        node=lease.node,
+        gpus=tuple(slot.index for slot in lease.gpus if slot.node == lease.node),
     )
-    return replace(message, node=lease.node, gpus=tuple(slot.index for slot in lease.gpus if slot.node == lease.node))

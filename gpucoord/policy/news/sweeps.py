@@ -62,19 +62,13 @@ def summary(last: Lease, members: Sequence[Member], is_watched: bool, long_job: 
     is_notable = seconds >= long_job or len(members) >= LARGE_SWEEP or (bool(failed) and not is_watched)
     is_called_off = last.is_released_by_owner and states[State.RELEASED] > len(members) / 2
     is_news = is_notable and not is_called_off
-    # A script that pauses between its jobs may not be done.
-    pause = max(
-        later.submitted_at - earlier.submitted_at for earlier, later in pairwise([members[0], *members][-SWEEP_SIZE:])
-    )
     return Message(
         Event.SWEEP_ENDED,
         now,
         (last.owner,),
         text,
         f"gpu logs {logs[0]}" if logs else f"gpu show {last.label}" if last.is_sweep else "gpu history",
-        not_before=now
-        if last.is_sweep
-        else max(now + AFTER_S, members[-1].submitted_at + min(2 * pause, BESIDE_S + AFTER_S)),
+        not_before=now if last.is_sweep else max(now + AFTER_S, _surely_over_at(members)),
         lease_id=last.id if last.is_sweep else None,
         batch=last.batch,
         sweep={
@@ -86,3 +80,10 @@ def summary(last: Lease, members: Sequence[Member], is_watched: bool, long_job: 
         is_posted=is_news,
         is_kept=is_news and not is_watched,
     )
+
+
+def _surely_over_at(members: Sequence[Member]) -> float:
+    """A script that pauses between its jobs may not be done."""
+    times = [member.submitted_at for member in members[-SWEEP_SIZE:]]
+    pause = max((later - earlier for earlier, later in pairwise(times)), default=0)
+    return times[-1] + min(2 * pause, BESIDE_S + AFTER_S)

@@ -19,9 +19,8 @@ class BestFit:
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes, self.free = sizes, list(sizes)
-        self.running: dict[
-            TraceJob, tuple[tuple[int, ...], int, float]
-        ] = {}  # nodes, GPUs on each, and its limit's end
+        # Each job's nodes, its GPUs on each, and its limit's end.
+        self.running: dict[TraceJob, tuple[tuple[int, ...], int, float]] = {}
 
     def finish(self, job: TraceJob, now: float) -> None:
         nodes, each, _ = self.running.pop(job)
