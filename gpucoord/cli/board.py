@@ -20,7 +20,7 @@ STYLES = {
     "drained": "dim",
     "unknown": "dim",
 }
-HOT_C = 85
+BELOW = " " * 5  # the indent of what goes under a GPU's row
 
 
 def draw(status: Json) -> list[str]:
@@ -34,17 +34,13 @@ def draw(status: Json) -> list[str]:
         last_gpus = {lease_id: gpu for gpu in node["gpus"] for lease_id in gpu["leases"]}
         for gpu in node["gpus"]:
             lines.append(next(rows))
-            lines += table(
-                [[_holder(leases[each])] for each in gpu["leases"]] * (len(gpu["leases"]) > 1), indent="     "
-            )
-            notes = [
-                leases[each]["note"]
-                for each in gpu["leases"]
-                if last_gpus[each] is gpu and not leases[each].get("member_of")
-            ]
-            lines += table([[("└ " + note, "dim")] for note in notes if note], indent="     ")
+            holders = [leases[each] for each in gpu["leases"]]
+            if len(holders) > 1:
+                lines += table([[_holder(lease)] for lease in holders], indent=BELOW)
+            notes = [each["note"] for each in holders if last_gpus[each["id"]] is gpu and not each.get("member_of")]
+            lines += table([[("└ " + note, "dim")] for note in notes if note], indent=BELOW)
             for warning in _warnings(node["name"], gpu["index"], status["leases"]):
-                lines += wrap(warning, "     ", "red")
+                lines += wrap(warning, BELOW, "red")
     shown = {lease_id for gpu in gpus for lease_id in gpu["leases"]}
     for lease in leases.values():
         if lease["gpus"] and lease["id"] not in shown:
@@ -77,9 +73,8 @@ def _warnings(node: str, index: int, leases: list[Json]) -> list[str]:
 
 def _heading(node: Json) -> list[str]:
     models = describe.models(node)
-    state = (
-        "" if node["state"] == "up" else "  " + paint(node["state"], "yellow" if node["state"] == "drained" else "red")
-    )
+    style = "yellow" if node["state"] == "drained" else "red"
+    state = "" if node["state"] == "up" else "  " + paint(node["state"], style)
     heading = f"{paint(node['name'], 'bold')}{'  ' * bool(models)}{paint(models, 'dim')}{state}"
     return [heading, *(wrap(node["detail"], "  ", "yellow") if node["detail"] else [])]
 
@@ -92,6 +87,8 @@ def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
         about = [_shared(holders)] if len(holders) > 1 else list(map(_holder, holders))
         if gpu["detail"] not in (None, node["detail"]):
             about.insert(0, gpu["detail"])
+        if kind := describe.what_sets_apart(gpu, node):
+            about.insert(0, f"[{kind}]")
         quiet = "dim" if gpu["state"] == "free" else ""
         rows.append(
             [
@@ -99,9 +96,9 @@ def _rows(node: Json, leases: dict[str, Json]) -> list[list[Cell]]:
                 (gpu["state"], STYLES.get(gpu["state"], "")),
                 (describe.figure(gpu["utilization_pct"], "%"), quiet),
                 ("-" if used is None or total is None else f"{used / 1024:.1f}/{total / 1024:.0f}G", quiet),
-                (describe.figure(heat, "°C"), "red" if (heat or 0) >= HOT_C else "dim"),
+                (describe.figure(heat, "°C"), "red" if (heat or 0) >= describe.HOT_C else "dim"),
                 (describe.figure(gpu["power_w"], "W"), "dim"),
-                "  ".join([f"[{kind}]" for kind in [describe.what_sets_apart(gpu, node)] if kind] + about),
+                "  ".join(about),
             ]
         )
     return rows

@@ -25,6 +25,5 @@ def _is_go_between(pid: int, parent: int) -> bool:
         others = [fd for fd in os.listdir(f"/proc/{parent}/fd") if int(fd) > 2]
     except OSError:
         return False
-    return (
-        is_copy and procs.open_file(parent, 1) != output and any(procs.open_file(parent, fd) == output for fd in others)
-    )
+    is_collected = any(procs.open_file(parent, fd) == output for fd in others)
+    return is_copy and is_collected and procs.open_file(parent, 1) != output

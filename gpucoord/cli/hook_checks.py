@@ -12,6 +12,7 @@ from typing import Any
 from gpucoord.cli.checkup import Finding
 from gpucoord.client.connection import Connection
 from gpucoord.config.hooks import LONGEST_TIMEOUT_S
+from gpucoord.config.paths import can_anybody_read
 from gpucoord.hooks.attempt import attempt
 from gpucoord.hooks.audience import handles, trial_message
 from gpucoord.hooks.secrets import check_usable
@@ -29,7 +30,7 @@ NO_HOOKS = Finding(
 def check_secrecy(path: Path, settings: Settings) -> Iterator[Finding]:
     sources = [secret for hook in settings.hooks for secret in (hook.url, hook.secret) if secret and not secret.env]
     for file in dict.fromkeys(Path(secret.file or path).resolve() for secret in sources):
-        if _is_open_to_all(file):
+        if can_anybody_read(file):
             yield Finding("warning", "config", f"every account can read a hook's secret in {file}", f"chmod 600 {file}")
 
 
@@ -71,10 +72,3 @@ def _finding(view: dict[str, Any], trial: bool) -> Finding:
     problem = view["problem"].removeprefix(view["hook"]).removeprefix(view["hook"].partition(" ")[0]).lstrip(".")
     counts = [f"{count(view[key], 'message')} {key}" for key in ("waiting", "lost") if view[key]]
     return Finding("problem", view["hook"], "; ".join([problem, *counts]), view["fix"])
-
-
-def _is_open_to_all(file: Path) -> bool:
-    try:
-        return bool(file.stat().st_mode & 0o004) and all(folder.stat().st_mode & 0o001 for folder in file.parents)
-    except OSError:
-        return False

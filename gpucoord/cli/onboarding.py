@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import shlex
 import socket
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from gpucoord.client.login import Login
 from gpucoord.client.startup import refuse_second_ledger
 from gpucoord.config.edit import add_nodes
 from gpucoord.config.paths import config_path
-from gpucoord.config.read import NODE_NAME, load, this_machine
+from gpucoord.config.read import NODE_NAME, is_shell_words, load, this_machine
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.settings import LOCAL, NodeSpec
 from gpucoord.model.text import commas, printable
@@ -45,11 +44,7 @@ def read_host(text: str) -> NodeSpec:
             return this_machine()  # needs no ssh to itself
         address = re.sub(r"^(ssh://)?(.*@)?|:\d+$", "", (text.split() or [""])[-1])
         name, target = address if re.fullmatch(r"[\d.]+", address) else address.partition(".")[0], text
-    try:
-        is_usable = NODE_NAME.fullmatch(name) and target.isprintable() and shlex.split(target)
-    except ValueError:
-        is_usable = False
-    if not is_usable:
+    if not (NODE_NAME.fullmatch(name) and is_shell_words(target)):
         raise BadRequest(f"{text!r} is not a host: write what you would after `ssh`, or NAME=HOST")
     return NodeSpec(name, target)
 

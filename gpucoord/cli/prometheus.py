@@ -2,14 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 from gpucoord.client import describe
+from gpucoord.model.snapshot import GpuState, NodeState
 
 MIB = 2**20
-NODE_STATES = ("up", "connecting", "unreachable", "error", "drained")
-GPU_STATES = ("free", "leased", "unleased", "unhealthy", "drained", "unknown")
 READINGS = {
     "gpu_memory_total_bytes": ("memory_total_mib", MIB, "The GPU's memory"),
     "gpu_memory_used_bytes": ("memory_used_mib", MIB, "Memory in use on the GPU"),
@@ -46,14 +44,13 @@ def exposition(status: dict[str, Any] | None) -> str:
 def _samples(status: dict[str, Any]) -> Iterator[Sample]:
     yield "contended", {}, status["contended"]
     for node in status["nodes"]:
-        yield from (
-            ("node_state", {"node": node["name"], "state": each}, each == node["state"]) for each in NODE_STATES
-        )
+        for state in NodeState:
+            yield "node_state", {"node": node["name"], "state": state}, state == node["state"]
         # A GPU that has vanished may have left its index to another, and a repeated series spoils the whole file.
         for gpu in {each["index"]: each for each in node["gpus"]}.values():
             which = {"node": node["name"], "gpu": gpu["index"]}
             yield "gpu_info", which | {"model": gpu["name"], "uuid": gpu["uuid"]}, 1
-            yield from (("gpu_state", which | {"state": each}, each == gpu["state"]) for each in GPU_STATES)
+            yield from (("gpu_state", which | {"state": each}, each == gpu["state"]) for each in GpuState)
             for name, (key, scale, _) in READINGS.items():
                 yield name, which, None if gpu[key] is None else gpu[key] * scale
     for lease in (lease for lease in status["leases"] if lease["gpus"]):
@@ -61,10 +58,8 @@ def _samples(status: dict[str, Any]) -> Iterator[Sample]:
         yield "lease_gpus", labels, len(lease["gpus"])
     waiting = [lease for lease in status["leases"] if lease.get("position")]
     yield from (("waiting_requests", {"user": user}, n) for user, n in Counter(map(describe.owner, waiting)).items())
-    oldest = min(
-        (lease["booked_at"] or lease["submitted_at"] for lease in waiting), key=datetime.fromisoformat, default=None
-    )
-    yield "longest_wait_seconds", {}, round(describe.seconds_since(oldest)) if oldest else 0
+    waits = (describe.seconds_since(lease["booked_at"] or lease["submitted_at"]) for lease in waiting)
+    yield "longest_wait_seconds", {}, round(max(waits, default=0))
 
 
 def _escaped(text: str) -> str:

@@ -25,13 +25,14 @@ def draw(report: Json) -> list[str]:
     lines += [*_table(report), "", *_bars(report["rows"]), *_chart(report["timeline"]), "", *_facts(report)]
     if report["right_sizing"]:
         lines += ["", paint("Right-sizing", "bold")]
-        lines += [
-            line
-            for tip in report["right_sizing"]
-            for line in wrap(f"{tip['user']}'s {tip['name']} {tip['advice']}", "  ")
-        ]
+        for tip in report["right_sizing"]:
+            lines += wrap(f"{tip['user']}'s {tip['name']} {tip['advice']}", "  ")
     advice = [*report["outgrowing"]["text"], *_what_if(report["one_more_node"])]
     return [*lines, "", paint("Is this still enough?", "bold"), *(line for text in advice for line in wrap(text, "  "))]
+
+
+def _name(row: Json) -> str:
+    return clip(row["name"].removeprefix("NVIDIA "), 16)
 
 
 def _number(value: float | None) -> str:
@@ -46,19 +47,18 @@ def _table(report: Json) -> list[str]:
     total = report["total"]
     shown = {key: title for key, title in HOURS.items() if key != "unknown_h" or total[key] > total["held_h"] / 200}
     more = {"energy_kwh": "KWH"} | ({"cost": f"COST {report['currency']}".strip()} if total["cost"] is not None else {})
-    rows: list[list[Cell]] = [
-        [(each, "dim") for each in (report["by"].upper(), *shown.values(), "WAIT", *more.values())]
-    ]
+    titles = (report["by"].upper(), *shown.values(), "WAIT", *more.values())
+    rows: list[list[Cell]] = [[(title, "dim") for title in titles]]
     for row in (*report["rows"], total | {"name": "total"}):
         hours, rest = ([_number(row[key]) for key in keys] for keys in (shown, more))
-        rows.append([clip(row["name"].removeprefix("NVIDIA "), 16), *hours, _wait(row["mean_wait_h"]), *rest])
+        rows.append([_name(row), *hours, _wait(row["mean_wait_h"]), *rest])
     return table(rows, "." + ">" * 8)
 
 
 def _bars(rows: Sequence[Json]) -> list[str]:
     most = max(row["held_h"] + row["unleased_h"] for row in rows)
     room = min(LONGEST_BAR, (columns() or 80) - 20)
-    names = table([[clip(row["name"].removeprefix("NVIDIA "), 16), "│"] for row in rows])
+    names = table([[_name(row), "│"] for row in rows])
     lines = [
         name + "".join(paint(mark * round(row[key] / most * room), style) for key, (mark, style) in PARTS.items())
         for name, row in zip(names, rows, strict=True)
@@ -100,7 +100,6 @@ def _what_if(figures: Json | None) -> list[str]:
     if not figures:
         return []
     before, after = (_wait(figures[key]) for key in ("mean_wait_h", "mean_wait_with_h"))
-    replay = (
-        f"In a replay of the period's last {count(figures['jobs'], 'lease')}, one more node of {figures['gpus']} GPUs"
-    )
+    leases = count(figures["jobs"], "lease")
+    replay = f"In a replay of the period's last {leases}, one more node of {figures['gpus']} GPUs"
     return [f"{replay} takes the mean wait from {before} to {after}. `gpu simulate --add-nodes 1` replays them all."]

@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import stat
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -11,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from gpucoord.cli.terminal import say
 from gpucoord.client.membership import join_line
+from gpucoord.config.paths import can_anybody_read
 from gpucoord.nodes.payload import tmux
 
 VENV = "~/.local/share/gpucoord"
@@ -25,7 +25,7 @@ def warn_of_logout() -> None:
 def lines_for_teammates(address: str) -> list[str]:
     """A virtual environment of its own, which no conda environment hides, as one does `pip install --user`."""
     python = os.path.realpath(sys.executable)
-    is_lasting = _can_anybody_read(Path(python)) and python.startswith(("/usr/", "/opt/"))
+    is_lasting = can_anybody_read(Path(python)) and python.startswith(("/usr/", "/opt/"))
     install = [
         f"{shlex.quote(python) if is_lasting else 'python3'} -m venv {VENV}",
         f"{VENV}/bin/pip install -qU {shlex.quote(source())}",
@@ -52,13 +52,6 @@ def caveat() -> str | None:
         return "in the first line, put where you installed gpucoord from"
     if not where.startswith("/"):
         return None
-    if not _can_anybody_read(Path(where)):
+    if not can_anybody_read(Path(where)):
         return f"others cannot read {where}: in the first line, put a copy or a git URL that they can"
     return f"on a machine without {where}, put a copy or a git URL in its place"
-
-
-def _can_anybody_read(path: Path) -> bool:
-    try:
-        return bool(path.stat().st_mode & stat.S_IROTH) and all(up.stat().st_mode & stat.S_IXOTH for up in path.parents)
-    except OSError:
-        return False

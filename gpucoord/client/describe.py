@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     Json = dict[str, Any]
 
+HOT_C = 85
 STATE_STYLES = {"completed": "green", "failed": "red", "lost": "red", "expired": "yellow", "queued": "yellow"}
 
 

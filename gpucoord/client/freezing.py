@@ -87,10 +87,9 @@ class Tree:
         for name in self._files:
             source, target = self.root / name, copy / name
             target.parent.mkdir(parents=True, exist_ok=True)
-            if source.is_symlink() and not Path(os.path.normpath(source.parent / source.readlink())).is_relative_to(
-                self.root
-            ):
-                target.symlink_to(source.parent / source.readlink())
+            link = source.parent / source.readlink() if source.is_symlink() else None
+            if link and not Path(os.path.normpath(link)).is_relative_to(self.root):
+                target.symlink_to(link)
             else:
                 shutil.copy2(source, target, follow_symlinks=False)
         for name in self._ignored:  # a folder comes before what is in it, which is then there already

@@ -61,7 +61,8 @@ def _call_here(owner: str, hostname: str, known: Json | None) -> tuple[Connectio
         if hostname == socket.gethostname():
             raise Unreachable(f"no coordinator is running here: ask {owner or 'its owner'} to run `gpu serve -d`")
         return None
-    connection, listener = Connection(found[0], is_own=found[1] == host.user_name(os.getuid())), found[1]
+    line, listener = found
+    connection = Connection(line, is_own=listener == host.user_name(os.getuid()))
     if connection.greeting.get("relayed"):
         is_ours = known is not None and known["id"] == connection.greeting.get("id")
         is_it = known and is_ours and known["listeners"].get(socket.gethostname()) == listener

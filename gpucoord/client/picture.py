@@ -57,7 +57,6 @@ class Picture:
 
     @cached_property
     def booked(self) -> list[Json]:
-        ahead = (
-            each for each in self.leases if each["state"] == "queued" and each["booked_at"] and not each["position"]
-        )
+        queued = (each for each in self.leases if each["state"] == "queued")
+        ahead = (each for each in queued if each["booked_at"] and not each["position"])
         return sorted(ahead, key=lambda lease: -describe.seconds_since(lease["booked_at"]))

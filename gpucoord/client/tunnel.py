@@ -71,14 +71,8 @@ def _carry(client: socket.socket, tracker: Tracker, port: int) -> None:
                 _pour(server, client)
         else:
             node.login.open()
-            streams = client.fileno()
-            subprocess.run(
-                node.login.to_port(port),
-                stdin=streams,
-                stdout=streams,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            command, ours = node.login.to_port(port), client.fileno()
+            subprocess.run(command, stdin=ours, stdout=ours, stderr=subprocess.DEVNULL, start_new_session=True)
 
 
 def _pour(source: socket.socket, sink: socket.socket) -> None:

@@ -1,5 +1,6 @@
-"""Where the config, the ledger and the coordinator's log are."""
+"""Where the config, the ledger and the coordinator's log are, and who can read a path."""
 
+import stat
 from pathlib import Path
 
 from gpucoord.model.settings import Settings
@@ -16,6 +17,13 @@ def ledger_path(settings: Settings) -> Path:
 
 def log_path() -> Path:
     return _state_file("coordinator", ".log")
+
+
+def can_anybody_read(path: Path) -> bool:
+    try:
+        return bool(path.stat().st_mode & stat.S_IROTH) and all(up.stat().st_mode & stat.S_IXOTH for up in path.parents)
+    except OSError:
+        return False
 
 
 def _state_file(stem: str, suffix: str) -> Path:

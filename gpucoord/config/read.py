@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import shlex
 import socket
 import tomllib
 from pathlib import Path
@@ -34,6 +35,14 @@ def this_machine() -> NodeSpec:
     """The one node of a config that lists none."""
     name = socket.gethostname().split(".")[0]
     return NodeSpec(name if NODE_NAME.fullmatch(name) else LOCAL, LOCAL)
+
+
+def is_shell_words(text: str) -> bool:
+    """As what follows `ssh` must be: one word or more, with every quote closed."""
+    try:
+        return text.isprintable() and bool(shlex.split(text))
+    except ValueError:
+        return False
 
 
 def read_text(path: Path) -> tuple[str, str]:

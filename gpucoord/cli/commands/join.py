@@ -15,7 +15,6 @@ Examples:
 
 import argparse
 import re
-import shlex
 import shutil
 from typing import Any
 
@@ -25,7 +24,7 @@ from gpucoord.client.connection import Connection, NobodyListens, own_coordinato
 from gpucoord.client.invitation import call_on
 from gpucoord.client.joining import Joining
 from gpucoord.client.login import LoginNeeded, NodeLost, NoPython
-from gpucoord.config.read import NODE_NAME
+from gpucoord.config.read import NODE_NAME, is_shell_words
 from gpucoord.model.errors import BadRequest, GpuError, Unreachable
 from gpucoord.model.text import commas
 
@@ -89,11 +88,7 @@ def _by_node(options: list[str]) -> tuple[str | None, dict[str, str]]:
     for option in options:
         name, equals, value = option.partition("=")
         name, value = (name, value) if equals and NODE_NAME.fullmatch(name) else ("", option)
-        try:
-            is_usable = value.isprintable() and bool(shlex.split(value))
-        except ValueError:
-            is_usable = False
-        if not is_usable:
+        if not is_shell_words(value):
             raise BadRequest(f"{option!r} is empty or badly quoted: write it like node02=robert@node02")
         values[name] = value
     return values.pop("", None), values

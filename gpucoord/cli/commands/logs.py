@@ -12,6 +12,7 @@ Examples:
 
 import argparse
 import contextlib
+from itertools import chain
 from typing import Any
 
 from gpucoord.cli.choosing import lease_id
@@ -47,9 +48,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _copy_members(sweep: Tracker, args: argparse.Namespace) -> None:
     members = sweep.members()
-    for number in sorted(
-        number for state, some in members.items() for number in some if args.follow or state != "queued"
-    ):
+    wanted = (some for state, some in members.items() if args.follow or state != "queued")
+    for number in sorted(chain.from_iterable(wanted)):
         with contextlib.closing(sweep.member(number)) as member:
             _copy_member(member, args)
     if "queued" in members and not args.follow:

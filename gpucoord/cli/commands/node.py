@@ -54,7 +54,8 @@ def _add(hosts: list[str]) -> None:
             connection = connect()
     if connection and not load(onboarding.config_in_force(connection)).nodes and this_machine() not in specs:
         # It was the node only because none was listed, and adding another must not drop it.
-        specs = [this_machine()] * any(node["gpus"] for node in connection.call("status")["nodes"]) + specs
+        has_gpus = any(node["gpus"] for node in connection.call("status")["nodes"])
+        specs = [this_machine(), *specs] if has_gpus else specs
     onboarding.enrol(specs, connection)
     if not connection:
         say("the coordinator is not running: start it with `gpu serve -d`")

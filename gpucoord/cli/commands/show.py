@@ -119,10 +119,8 @@ def _prospects(lease: dict[str, Any], advice: dict[str, Any]) -> Iterator[tuple[
     position, why = lease["position"] or 1, TIERS.get(lease.get("tier") or "")
     yield "State", f"queued, number {position} in line" + (f" ({why})" if why else "")
     yield "Waits for", lease["reason"]
-    ahead, more = (
-        commas(f"#{each['id']} {each['user']}" for each in advice["behind"]),
-        position - 1 - len(advice["behind"]),
-    )
+    ahead = commas(f"#{each['id']} {each['user']}" for each in advice["behind"])
+    more = position - 1 - len(advice["behind"])
     yield "Behind", ahead and ahead + f" and {more} more" * (more > 0)
     yield "Starts", expected_start(lease["eta"]) + ": what is in the way has no known end" * (not lease["eta"])
     yield "Or now", (ways := alternatives(advice["offers"])) and f"with {ways}"

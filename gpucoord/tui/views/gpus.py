@@ -11,8 +11,6 @@ from gpucoord.model.units import format_size
 from gpucoord.tui.lines import Line, bar, colour_of, ends, fit, sparkline
 from gpucoord.tui.scene import LOOKS, Page, Row, Scene, Target
 
-HOT_C = 85
-
 
 class Widths(NamedTuple):
     bar: int
@@ -43,11 +41,8 @@ def rows_by_node(scene: Scene, draw: Callable[[Scene, Json, Json, int], Line]) -
         for position, gpu in enumerate(gpus):
             target = Target(name, gpu["index"], next(iter(gpu["leases"]), None))
             is_repeat = position and gpus[position - 1]["index"] == gpu["index"]
-            yield Row(
-                f"{name}:{gpu['index']}" + f" #{target.lease}" * bool(is_repeat),
-                partial(draw, scene, node, gpu),
-                target,
-            )
+            key = f"{name}:{gpu['index']}" + (f" #{target.lease}" if is_repeat else "")
+            yield Row(key, partial(draw, scene, node, gpu), target)
 
 
 def trouble_of(node: Json) -> str | None:
@@ -76,11 +71,11 @@ def _node(scene: Scene, node: Json, width: int) -> Line:
 def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> Line:
     size, state = widths(width), scene.state_of(node, gpu)
     mark, style = LOOKS[state]
-    busy, used, total, heat = (
-        gpu[key] for key in ("utilization_pct", "memory_used_mib", "memory_total_mib", "temperature_c")
-    )
+    busy, heat = gpu["utilization_pct"], gpu["temperature_c"]
+    used, total = gpu["memory_used_mib"], gpu["memory_total_mib"]
     quiet = "dim" if state in ("free", "stale", "drained") else ""
-    is_known = used is not None and total
+    full = used / total if used is not None and total else None
+    memory = "-" if full is None else f"{used / 1024:.0f}/{total / 1024:.0f}G"
     trail = scene.picture.trail(node["name"], gpu["index"])
     return [
         (f"{gpu['index']:>2}", "bold"),
@@ -89,14 +84,10 @@ def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> Line:
         (" " * (10 - len(state)), ""),
         *bar(None if busy is None else busy / 100, size.bar, quiet or "green"),
         (f"{describe.figure(busy, '%'):>5} ", quiet),
-        *bar(
-            used / total if is_known else None,
-            size.bar,
-            quiet or ("red" if is_known and used > 0.95 * total else "cyan"),
-        ),
-        (fit((f"{used / 1024:.0f}/{total / 1024:.0f}G" if is_known else "-").rjust(7), 8), quiet),
+        *bar(full, size.bar, quiet or ("red" if (full or 0) > 0.95 else "cyan")),
+        (fit(memory.rjust(7), 8), quiet),
         (sparkline(trail, size.trail), "green" if any(trail[-size.trail :]) and state != "stale" else "dim"),
-        (f"{describe.figure(heat, '°C'):>5}", "bold red" if (heat or 0) >= HOT_C else "dim"),
+        (f"{describe.figure(heat, '°C'):>5}", "bold red" if (heat or 0) >= describe.HOT_C else "dim"),
         (f"{describe.figure(gpu['power_w'], 'W'):>5}  ", "dim"),
         *_occupant(scene, node, gpu, size, style),
     ]
@@ -118,12 +109,8 @@ def _occupant(scene: Scene, node: Json, gpu: Json, size: Widths, style: str) -> 
     if alert := next(filter(None, [*incidents, detail, describe.warning(lease), lease["gate_trouble"]]), None):
         return [*line, (f"  {alert}", "red")]
     is_first, share = lease["gpus"][0]["uuid"] == gpu["uuid"], lease.get("share_mib")
-    remarks = (
-        [share and f"{format_size(share)} share", "preemptible" * lease["preemptible"], lease["note"]]
-        if is_first
-        else []
-    )
-    return [*line, ("  " + commas(filter(None, remarks)), "italic")]
+    remarks = [share and f"{format_size(share)} share", "preemptible" * lease["preemptible"], lease["note"]]
+    return [*line, ("  " + commas(filter(None, remarks if is_first else ())), "italic")]
 
 
 def _left(lease: Json) -> tuple[str, str]:
