@@ -32,10 +32,9 @@ def top(scene: Scene, view: str, outage: Outage | None, width: int) -> list[Line
         ends(summary if states else [(" gpucoord", "bold")], [(f"{who}{time.strftime('%H:%M')} ", "dim")], width),
         [*tabs, (" " * max(1, width - length(tabs) - length(shown)), ""), *shown],
     ]
-    alerts = [_away(outage)] if outage else picture.about["problems"]
-    return lines + [
-        [(f" {line}".ljust(width), "bold reverse red")] for each in alerts for line in wrap(each, width - 2)[:3]
-    ]
+    for alert in [_away(outage)] if outage else picture.about["problems"]:
+        lines += [[(f" {line}".ljust(width), "bold reverse red")] for line in wrap(alert, width - 2)[:3]]
+    return lines
 
 
 def keys(scene: Scene, target: Target, width: int) -> list[Line]:
@@ -44,9 +43,8 @@ def keys(scene: Scene, target: Target, width: int) -> list[Line]:
     for name in FIRST_TO_GO:
         if length([part for each in commands for part in _key(each, True)]) > width:
             commands = [each for each in commands if each.name != name]
-    return [
-        [part for each in commands for part in _key(each, each not in DEEDS or not why_not(each.name, scene, target))]
-    ]
+    impossible = [each for each in DEEDS if why_not(each.name, scene, target)]
+    return [[part for each in commands for part in _key(each, each not in impossible)]]
 
 
 def _counts(states: Counter[str], with_words: bool) -> Line:

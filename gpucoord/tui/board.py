@@ -66,10 +66,8 @@ class Board(Screen[None]):
         return self._current.target
 
     def compose(self) -> ComposeResult:
-        self._left, self._side = (
-            Vertical(self._main, self._queue, self._ahead, id="left"),
-            Vertical(self._details, self._recent, id="side"),
-        )
+        self._left = Vertical(self._main, self._queue, self._ahead, id="left")
+        self._side = Vertical(self._details, self._recent, id="side")
         self.redraw()
         yield from (self._bars[0], Horizontal(self._left, self._side), *self._bars[1:])
 
@@ -91,9 +89,8 @@ class Board(Screen[None]):
 
     def redraw(self, from_top: bool = False) -> None:
         link, self._has_news, self._drawn_at = self._link, False, time.monotonic()
-        scene = self.scene = Scene(
-            link.picture, self._filter, bool(link.outage), [] if link.outage else self._soonest, self._span_s
-        )
+        soonest = [] if link.outage else self._soonest
+        scene = self.scene = Scene(link.picture, self._filter, bool(link.outage), soonest, self._span_s)
         awaited = scene.picture.lease(self.target.lease) if self._current is self._queue else None
         if awaited and awaited["gpus"]:  # it has started, and the selection goes with it
             self._looked_for = awaited["id"], time.monotonic() + LOOK_S

@@ -40,11 +40,10 @@ class LogTail:
         while not self._closed.wait(pause):
             try:
                 return self._follow()
+            except LoginNeeded:
+                self.problem, pause = "the login to its node has expired: L logs in", None
             except (GpuError, OSError, ValueError) as error:
-                self.problem = (
-                    "the login to its node has expired: L logs in" if isinstance(error, LoginNeeded) else str(error)
-                )
-                pause = None if isinstance(error, LoginNeeded) else RETRY_S
+                self.problem, pause = str(error), RETRY_S
         return None
 
     def close(self) -> None:

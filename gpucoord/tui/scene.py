@@ -11,6 +11,7 @@ from gpucoord.model.text import names_of
 from gpucoord.tui.lines import Line
 
 MINE = "is:mine"
+NO_MATCH = "Nothing matches the filter. Esc clears it."
 IDLE_AFTER_S, IDLE_SAMPLES = 30, 6
 # A mark as well as a colour, so that each is known without one.
 LOOKS = {
@@ -43,7 +44,7 @@ class Row(NamedTuple):
 class Page(NamedTuple):
     heading: Callable[[int], list[Line]]  # stays in place as the rows scroll
     rows: Sequence[Row]
-    if_empty: str = "Nothing matches the filter. Esc clears it."
+    if_empty: str = NO_MATCH
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,8 @@ class Scene:
         if any(each["kind"] == "trespass" and each["index"] == gpu["index"] for each in holder["incidents"]):
             return "trespass"
         recent = [*self.picture.trail(node["name"], gpu["index"])[-IDLE_SAMPLES:], gpu["utilization_pct"]]
-        is_still = (
-            len(recent) > IDLE_SAMPLES and not any(recent) and (gpu["utilization_pct"] == 0 or not gpu["processes"])
-        )
+        is_unused = gpu["utilization_pct"] == 0 or not gpu["processes"]
+        is_still = is_unused and len(recent) > IDLE_SAMPLES and not any(recent)
         return "idle" if is_still and (describe.held_s(holder) or 0) >= IDLE_AFTER_S else "leased"
 
     def gpus_of(self, node: Json) -> list[Json]:
@@ -80,10 +80,8 @@ class Scene:
     def shows_lease(self, lease: Json) -> bool:
         if not self.filter:
             return True
-        expected = lease.get("expected_gpus", ())
-        nodes = [gpu["node"] for gpu in lease["gpus"]] or [
-            self._node_of[each] for each in expected if each in self._node_of
-        ]
+        expected = (self._node_of[each] for each in lease.get("expected_gpus", ()) if each in self._node_of)
+        nodes = [gpu["node"] for gpu in lease["gpus"]] or expected
         return self.shows([describe.owner(lease)], nodes, _words_of(lease))
 
     def shows(self, people: Sequence[str], nodes: Iterable[str], words: Iterable[object] = ()) -> bool:
@@ -94,11 +92,14 @@ class Scene:
         }
         text = " ".join([*names["user"], *names["node"], *(str(word).lower() for word in words if word)])
         names["is"] = {"mine"} if self.picture.you["name"] in people else set()
-        terms = (term.partition(":") for term in self.filter.lower().split())
-        return all(
-            not name or name in names[kind] if colon and kind in names else kind + colon + name in text
-            for kind, colon, name in terms
-        )
+
+        def matches(term: str) -> bool:
+            kind, colon, name = term.partition(":")
+            if colon and kind in names:
+                return not name or name in names[kind]
+            return term in text
+
+        return all(map(matches, self.filter.lower().split()))
 
     def _shows_gpu(self, node: Json, gpu: Json) -> bool:
         holder, processes = self.picture.holder(gpu), gpu["processes"]

@@ -1,6 +1,6 @@
 """All about the selected node, GPU or lease."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gpucoord.client import describe
 from gpucoord.client.picture import Json
@@ -56,7 +56,7 @@ def _node(scene: Scene, node: Json, width: int) -> list[Line]:
         ("Power", f"{sum(watts):.0f} W" if watts else None),
         ("Holders", commas(dict.fromkeys(map(describe.owner, holders)))),
     ]
-    return [[(node["name"], "bold")], *_table(iter(facts), width)]
+    return [[(node["name"], "bold")], *_table(facts, width)]
 
 
 def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> list[Line]:
@@ -66,11 +66,14 @@ def _gpu(scene: Scene, node: Json, gpu: Json, width: int) -> list[Line]:
     facts = [
         ("Detail", gpu["detail"] or trouble_of(node)),
         ("Memory", f"{format_size(used)} of {format_size(total)}" if used is not None and total else None),
-        ("Load", None if gpu["utilization_pct"] is gpu["temperature_c"] is gpu["power_w"] else load),
+        (
+            "Load",
+            load if any(gpu[key] is not None for key in ("utilization_pct", "temperature_c", "power_w")) else None,
+        ),
     ]
     title = [(f"{node['name']}:{gpu['index']}", "bold"), (f"  {describe.model(gpu)}  ", ""), (state, LOOKS[state][1])]
     trail = sparkline(scene.picture.trail(node["name"], gpu["index"]), max(1, width - LABEL)).lstrip()
-    lines = [title, *_table(iter(facts), width), [("Trend".ljust(LABEL), "dim"), (trail, "green")]]
+    lines = [title, *_table(facts, width), [("Trend".ljust(LABEL), "dim"), (trail, "green")]]
     for number, each in enumerate(gpu["processes"]):
         memory = "-" if each["memory_mib"] is None else format_size(each["memory_mib"])
         text = f"{each['pid'] or '?':<8}{fit(each['user'] or '?', 10)}{memory:>7}  {each['name']}"
@@ -89,11 +92,8 @@ def _facts(lease: Json) -> Iterator[tuple[str, str | None]]:
     if not lease["gpus"]:
         length = f" for {format_duration(lease['time_s'])}" if lease["time_s"] else ""
         yield "Wants", describe.wants(lease) + length
-        yield (
-            "In line",
-            lease["position"]
-            and f"number {lease['position']}" + (f" ({lease['tier'].replace('_', ' ')})" if lease["tier"] else ""),
-        )
+        tier = f" ({lease['tier'].replace('_', ' ')})" if lease["tier"] else ""
+        yield "In line", lease["position"] and f"number {lease['position']}{tier}"
         yield "Booked", lease["booked_at"] and moment(lease["booked_at"])
         yield "Starts", lease["position"] and expected_start(lease["eta"])
         yield "Why", lease["reason"]
@@ -105,7 +105,7 @@ def _facts(lease: Json) -> Iterator[tuple[str, str | None]]:
     yield "Ends", end and f"{moment(end)} ({describe.time_left(lease)}{', strict' * lease['strict']})"
 
 
-def _table(facts: Iterator[tuple[str, str | None]], width: int) -> list[Line]:
+def _table(facts: Iterable[tuple[str, str | None]], width: int) -> list[Line]:
     return [
         [(("" if number else label).ljust(LABEL), "dim"), (line, "red" * (label == "Warning"))]
         for label, text in facts

@@ -7,7 +7,7 @@ from gpucoord.client.picture import Json
 from gpucoord.model.text import count
 from gpucoord.model.units import DAY
 from gpucoord.tui.lines import Line, colour_of
-from gpucoord.tui.scene import Page, Row, Scene, Target
+from gpucoord.tui.scene import NO_MATCH, Page, Row, Scene, Target
 
 WORDS = {
     "granted": "started",
@@ -39,7 +39,7 @@ def page(scene: Scene, heading: str | None = None) -> Page:
         if not scene.filter or _is_shown(scene, each)
     ]
     title: list[Line] = [[(heading, "bold")]] if heading else []
-    return Page(lambda width: title, rows, *[] if scene.filter else ["Nothing has happened yet."])
+    return Page(lambda width: title, rows, NO_MATCH if scene.filter else "Nothing has happened yet.")
 
 
 def _is_shown(scene: Scene, event: Json) -> bool:

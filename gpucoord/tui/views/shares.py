@@ -8,7 +8,7 @@ from gpucoord.client.picture import Json
 from gpucoord.client.prospects import moment
 from gpucoord.model.text import names_of
 from gpucoord.tui.lines import Line, colour_of, fit, wrap
-from gpucoord.tui.scene import Page, Row, Scene
+from gpucoord.tui.scene import NO_MATCH, Page, Row, Scene
 
 EXPLANATION = (
     "Use is recent GPU-hours and what is held now, among those who hold or wait. "
@@ -29,7 +29,7 @@ def page(scene: Scene) -> Page:
         for each in shares
         if scene.shows([each["user"]], ())
     ]
-    return Page(_heading, rows, *[] if scene.filter else ["Nobody has used a GPU of late."])
+    return Page(_heading, rows, NO_MATCH if scene.filter else "Nobody has used a GPU of late.")
 
 
 def _heading(width: int) -> list[Line]:

@@ -110,9 +110,8 @@ def _stretches(scene: Scene, node: Json, gpu: Json, coming: list[Json]) -> Itera
     if holder := scene.picture.holder(gpu):
         end = max(0, _from_now(holder["expected_end"]))
         is_guess = end < math.inf and not (holder["expires_at"] or holder["stop_at"])
-        yield Stretch(
-            0, end, HELD, _label(holder) + " (no limit)" * is_guess, f"reverse {colour_of(describe.owner(holder))}"
-        )
+        label = _label(holder) + " (no limit)" * is_guess
+        yield Stretch(0, end, HELD, label, f"reverse {colour_of(describe.owner(holder))}")
     elif (state := scene.state_of(node, gpu)) != "free":
         yield Stretch(0, math.inf, "╌", f"{state}: {gpu['detail']}" if gpu["detail"] else state, LOOKS[state][1])
     for lease in coming:
@@ -123,13 +122,11 @@ def _stretches(scene: Scene, node: Json, gpu: Json, coming: list[Json]) -> Itera
 
 
 def _booking(lease: Json, width: int) -> Line:
-    window = (
-        f"{count(lease['gpu_count'], 'GPU')} from {moment(lease['booked_at'])} for {format_duration(lease['time_s'])}"
-    )
+    window = f"from {moment(lease['booked_at'])} for {format_duration(lease['time_s'])}"
     return [
         ("Booked", "bold"),
         (f" {_label(lease)}", colour_of(describe.owner(lease))),
-        (f"  {window}  ", ""),
+        (f"  {count(lease['gpu_count'], 'GPU')} {window}  ", ""),
         (lease["reason"] or "", "dim"),
     ]
 
@@ -138,5 +135,5 @@ def _label(lease: Json) -> str:
     return f"#{lease['id']} {describe.owner(lease)} {lease['name'] or lease['kind']}"
 
 
-def _from_now(moment: str | None) -> float:
-    return -describe.seconds_since(moment) if moment else math.inf
+def _from_now(when: str | None) -> float:
+    return -describe.seconds_since(when) if when else math.inf
