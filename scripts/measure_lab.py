@@ -1,43 +1,11 @@
 """The coordinator's measurements: 8 nodes of 8 GPUs, over real sshd and tmux and the NVML stand-in."""
 
-import compileall
 import os
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 
-import gpucoord
-from scripts.targets import report
-from tests.support.cluster import Cluster
-from tests.support.nvml import build_nvml
+from scripts.measuring import BIN, GPUS, cpu_percent, median_seconds, memory_mib, report, running_lab
 
-NODES = GPUS = 8
-ROUNDS = 40
-IDLE_S = 60
-BIN = Path(sys.executable).parent
-
-
-def median_seconds(commands):
-    """Taken in turns, so that a change in the machine's load falls on all alike."""
-    times = {name: [] for name in commands}
-    for _ in range(ROUNDS):
-        for name, (command, env) in commands.items():
-            began = time.perf_counter()
-            subprocess.run(command, env=env, stdout=subprocess.DEVNULL, check=True)
-            times[name].append(time.perf_counter() - began)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
-def cpu_seconds(pid):
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
-def peak_mib(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+NODES = 8
 
 
 def fill_half(lab):
@@ -48,18 +16,14 @@ def fill_half(lab):
 
 
 def main():
-    compileall.compile_dir(Path(gpucoord.__file__).parent, quiet=1)  # as pip does for gpustat
-    with tempfile.TemporaryDirectory() as folder, Cluster(sys.executable, build_nvml(folder)) as lab:
-        lab.boot(**{f"node{number}": GPUS for number in range(1, NODES + 1)})
-        lab.gpu("init", *lab.nodes)
+    with running_lab(NODES) as lab:
         fill_half(lab)
         status, gpustat = [BIN / "gpu", "status"], [BIN / "gpustat", "--version"]
         commands = {"gpu": (status, lab.env), "remote": (status, lab.laptop()), "gpustat": (gpustat, lab.env)}
         seconds = median_seconds(commands)
+
         pid = lab.status()["coordinator"]["pid"]
-        before = cpu_seconds(pid)
-        time.sleep(IDLE_S)
-        cpu_pct, memory_mib = (cpu_seconds(pid) - before) / IDLE_S * 100, peak_mib(pid)
+        [cpu_pct], peak_mib = cpu_percent(pid), memory_mib(pid)
         if {(node["state"], node["source"]) for node in lab.status()["nodes"]} != {("up", "nvml")}:
             sys.exit("the lab's nodes were not all up, so these figures would mean nothing")
 
@@ -69,7 +33,7 @@ def main():
     rows = [
         ("gpu status / gpustat --version", seconds["gpu"] / seconds["gpustat"], 0.4),
         ("gpu status, remote / local", seconds["remote"] / seconds["gpu"], 2),
-        ("idle coordinator, peak MiB", memory_mib, 80),
+        ("idle coordinator, peak MiB", peak_mib, 80),
         ("idle coordinator, % of a core", cpu_pct, 2),
     ]
     return report(rows)

@@ -22,7 +22,7 @@ from gpucoord.policy.simulator.baselines import Fifo, Slurm
 from gpucoord.policy.simulator.live import Live
 from gpucoord.policy.simulator.replay import can_fit, replay
 from gpucoord.policy.simulator.trace import TraceJob, parse_trace
-from scripts.targets import report
+from scripts.measuring import report
 from tests.support.builders import node, queued, running
 from tests.support.saturation import shares_of_gpu_time
 

@@ -1,6 +1,5 @@
 """`gpu report` over a million leases, and the size of a year's books."""
 
-import compileall
 import json
 import sqlite3
 import statistics
@@ -11,17 +10,14 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-import gpucoord
 from gpucoord.ledger.file import open_database
 from gpucoord.model.books import SLOT_S, slot_of
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.units import DAY
-from scripts.targets import report
-from tests.support.cluster import Cluster
-from tests.support.nvml import build_nvml
+from scripts.measuring import GPUS, report, running_lab
 from tests.support.waiting import eventually
 
-LEASES, PEOPLE, NODES, GPUS = 1_000_000, 15, 8, 8
+LEASES, PEOPLE, NODES = 1_000_000, 15, 8
 ROUNDS = 7
 COUNT = "WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i + 1 < {})"
 
@@ -77,11 +73,8 @@ def median_s(work):
 
 
 def main():
-    compileall.compile_dir(Path(gpucoord.__file__).parent, quiet=1)
-    with tempfile.TemporaryDirectory() as folder, Cluster(sys.executable, build_nvml(folder)) as lab:
+    with tempfile.TemporaryDirectory() as folder, running_lab(NODES) as lab:
         size = year_mb(folder)
-        lab.boot(**{f"node{number}": GPUS for number in range(1, NODES + 1)})
-        lab.gpu("init", *lab.nodes)
         ledger = lab.status()["coordinator"]["ledger"]
         lab.gpu("serve", "--stop")
         with sqlite3.connect(ledger) as db:

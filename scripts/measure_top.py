@@ -1,6 +1,5 @@
 """`gpu top`'s measurements, on a real terminal: 32 lab nodes of 8 GPUs, all leased, and 1,000 waiting requests."""
 
-import compileall
 import contextlib
 import fcntl
 import json
@@ -11,26 +10,21 @@ import statistics
 import struct
 import subprocess
 import sys
-import tempfile
 import termios
 import threading
 import time
 from pathlib import Path
 from unittest.mock import patch
 
-import gpucoord
 from gpucoord.client.connection import reach
 from gpucoord.client.watch import Watch
 from gpucoord.demo import driver
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.units import HOUR
-from scripts.measure_lab import BIN, cpu_seconds
-from scripts.targets import report
-from tests.support.cluster import Cluster
-from tests.support.nvml import build_nvml
+from scripts.measuring import BIN, GPUS, cpu_percent, memory_mib, report, running_lab
 
-NODES, GPUS, WAITING = 32, 8, 1000
-ROUNDS, REST_S = 15, 60
+NODES, WAITING = 32, 1000
+ROUNDS = 15
 UPDATES, WARM_UP = 10_000, 1000
 COLUMNS, ROWS = 200, 50
 
@@ -96,11 +90,7 @@ def import_s():
 
 
 def percent_of_core(lab, worker, *pids):
-    before, began = list(map(cpu_seconds, pids)), time.monotonic()
-    while time.monotonic() - began < REST_S:
-        vary_readings(lab, worker.pid)
-        time.sleep(2)
-    return [(cpu_seconds(pid) - was) / (time.monotonic() - began) * 100 for pid, was in zip(pids, before, strict=True)]
+    return cpu_percent(*pids, every_2s=lambda: vary_readings(lab, worker.pid))
 
 
 class Churn:
@@ -120,7 +110,7 @@ class Churn:
             self.app.call_after_refresh(painted.set)
             painted.wait()
         if self._sent in (WARM_UP, WARM_UP + UPDATES):
-            self._mib.append(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20)
+            self._mib.append(memory_mib("self", "VmRSS"))
         if len(self._mib) == 2:
             Path(self._results).write_text(json.dumps(self._mib))
             os._exit(0)
@@ -152,11 +142,8 @@ def churn(results):
 
 
 def main():
-    compileall.compile_dir(Path(gpucoord.__file__).parent, quiet=1)  # as pip does for textual
-    with tempfile.TemporaryDirectory() as folder, Cluster(sys.executable, build_nvml(folder)) as lab:
-        lab.boot(**{f"node{number}": GPUS for number in range(1, NODES + 1)})
+    with running_lab(NODES) as lab:
         lab.env["TERM"] = "xterm-256color"
-        lab.gpu("init", *lab.nodes)
         crowd(lab)
         worker, coordinator = lab.spawn("sleep", "3600"), lab.status()["coordinator"]["pid"]
         vary_readings(lab, worker.pid)
@@ -167,7 +154,7 @@ def main():
         with on_terminal([BIN / "gpu", "top"], lab.env) as (top, painted):
             painted.wait()
             at_rest, watched = percent_of_core(lab, worker, top.pid, coordinator)
-        results = Path(folder, "memory.json")
+        results = lab.root / "memory.json"
         with on_terminal([sys.executable, "-m", __spec__.name, results], lab.env) as (process, _):
             process.wait()
         before, after = json.loads(results.read_text())

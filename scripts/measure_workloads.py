@@ -1,25 +1,18 @@
 """A large sweep's cost to a real coordinator, and the cost of choosing GPUs by their links."""
 
-import compileall
 import random
 import statistics
 import sys
-import tempfile
 import time
 from itertools import combinations
-from pathlib import Path
 
-import gpucoord
 from gpucoord.model.reading import GpuReading
 from gpucoord.model.snapshot import Gpu, GpuState
 from gpucoord.policy.topology import best_connected
-from scripts.measure_lab import BIN, median_seconds
-from scripts.targets import report
-from tests.support.cluster import Cluster
-from tests.support.nvml import build_nvml
+from scripts.measuring import BIN, GPUS, median_seconds, report, running_lab
 from tests.support.waiting import eventually
 
-NODES, GPUS, MEMBERS = 2, 8, 10_000
+NODES, MEMBERS = 2, 10_000
 LINKS = ["NV1", "NV2", "PIX", "PHB", "NODE", "SYS"]
 
 
@@ -39,10 +32,7 @@ def choice_ms(seed):
 
 
 def main():
-    compileall.compile_dir(Path(gpucoord.__file__).parent, quiet=1)
-    with tempfile.TemporaryDirectory() as folder, Cluster(sys.executable, build_nvml(folder)) as lab:
-        lab.boot(**{f"node{number}": GPUS for number in range(1, NODES + 1)})
-        lab.gpu("init", *lab.nodes)
+    with running_lab(NODES) as lab:
         before, began = status_s(lab), time.perf_counter()
         sweep = lab.detach("run", "--array", f"1-{MEMBERS}", "--", "sleep", "3600")
         accepted = time.perf_counter() - began

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import GpuError
@@ -29,7 +29,7 @@ class Accounts:
             self.save(now)
             self._history = History(half_life)
             ended = reversed(list(self._ledger.history(LEASES_LOADED)))
-            self.learn(list(self._ledger.usage(now - HALF_LIVES_LOADED * half_life)), list(ended))
+            self.learn(self._ledger.usage(now - HALF_LIVES_LOADED * half_life), ended)
         return self._history
 
     def spans_ended_by(self, changes: Sequence[Change], now: float) -> list[Span]:
@@ -41,7 +41,7 @@ class Accounts:
                 spans += self._ledger.spans(before, after.ended_at or now)
         return spans
 
-    def learn(self, spans: Sequence[Span], leases: Sequence[Lease]) -> None:
+    def learn(self, spans: Iterable[Span], leases: Iterable[Lease]) -> None:
         if self._history is None:
             return
         for span in spans:

@@ -120,9 +120,9 @@ class Coordinator:
         with _without_holding_up_grants():
             self.postman.follow()
             self.newsroom.follow(now)
-        for name in result.reread:
+        for name in sorted(result.reread):
             self.fleet.pollers[name].reread()
-        self.gates.summon(result.summon)
+        self.gates.summon(sorted(result.summon))
         self.gates.follow()
         self._post_notice()
         self._cycled.set()
@@ -281,6 +281,11 @@ class Coordinator:
             if order.node == node and self.team.gate_of(order.account, node) == account
         }
 
+    def is_moot(self, order: Order) -> bool:
+        """A start whose GPUs have been given back since, and may be somebody else's."""
+        starts = ((lease.token, lease.attempt) for lease in self.ledger.live.values() if lease.holding)
+        return order.verb == "start" and (order.token, order.attempt) not in starts
+
     def order_done(self, order_id: int) -> None:
         self.ledger.delivered(order_id)
         self.wake()
@@ -288,7 +293,9 @@ class Coordinator:
     def report(self, node: str, account: str | None, report: Report) -> None:
         """A gate speaks only for its own account's leases, on its own node."""
         for lease in self._leases_at(node, account):
-            if (report.token, report.attempt) == (lease.token, lease.attempt):
+            known = self._reports.get(lease.report_key(node))
+            is_stale = report.outcome is Outcome.RUNNING and known and known.attempt == report.attempt
+            if (report.token, report.attempt) == (lease.token, lease.attempt) and not is_stale:
                 self._reports[lease.report_key(node)] = report
                 self.wake()
 

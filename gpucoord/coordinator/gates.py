@@ -42,7 +42,7 @@ class Gates:
         for pair, (gate, _) in list(self._open.items()):
             if wanted.get(pair) != gate.address:
                 self.drop(pair)
-        for pair in wanted.keys() - self._open.keys():
+        for pair in sorted(wanted.keys() - self._open.keys()):
             gate = TeammateGate(wanted[pair], self._coordinator)
             self._open[pair] = gate, asyncio.create_task(gate.run())
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 from sqlite_utils import Database
@@ -10,16 +10,21 @@ from sqlite_utils import Database
 from gpucoord.model.lease import Lease, Outcome, Reclaim, Slot, State
 from gpucoord.model.request import Request
 
+COLUMNS = [field.name for field in fields(Lease) if field.name not in ("gpus", "vacated")]
+# Spelt out once: sqlite-utils' own upsert reads the table's schema again for each row.
+_UPSERT = f"""INSERT INTO leases ({", ".join(COLUMNS)}) VALUES (:{", :".join(COLUMNS)})
+    ON CONFLICT (id) DO UPDATE SET {", ".join(f"{name} = :{name}" for name in COLUMNS if name != "id")}"""
+
 
 def write_lease(db: Database, lease: Lease) -> None:
-    row = {field.name: getattr(lease, field.name) for field in fields(lease) if field.name not in ("gpus", "vacated")}
+    row = {name: getattr(lease, name) for name in COLUMNS}
     row |= {
-        "request": json.dumps(asdict(lease.request)),
+        "request": json.dumps({name: getattr(lease.request, name) for name in Request.__slots__}),
         "state": lease.state.value,
         "reclaim": lease.reclaim and lease.reclaim.value,
         "setback": lease.setback and lease.setback.value,
     }
-    db.table("leases").upsert(row, pk="id")
+    db.execute(_UPSERT, row)
     db.execute("DELETE FROM lease_gpus WHERE lease_id = ?", [lease.id])
     for position, slot in enumerate(lease.gpus):
         values = [lease.id, position, slot.node, slot.index, slot.uuid, slot in lease.held_gpus]

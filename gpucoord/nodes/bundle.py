@@ -8,12 +8,15 @@ from functools import cache
 
 from gpucoord.nodes.payload.loader import PACKAGE
 
+RUN_OFTEN = ("supervisor", "errand")  # a node keeps these compiled
 _PAYLOAD = os.path.join(os.path.dirname(__file__), "payload")
 
 
 def script(program: str, *, on_channel: bool = True, **args: object) -> str:
     """A script that calls `program.main(**args)`. The arguments must be plain data."""
-    return f"{_source('loader')}\nlaunch({_sources(program)!a}, {program!r}, {args!a}, {on_channel})\n"
+    sources = ascii(_sources(program))
+    cache_name = f"{program}-{importlib.util.source_hash(sources.encode()).hex()}" if program in RUN_OFTEN else None
+    return f"{_source('loader')}\nlaunch({sources}, {program!r}, {args!a}, {on_channel}, {cache_name!r})\n"
 
 
 def python_command(python: str, program: str, script: bytes) -> list[str]:
@@ -42,8 +45,25 @@ def _sources(program: str) -> dict[str, str]:
         spec = importlib.util.find_spec("pynvml")
         if spec is None or spec.origin is None:
             raise ModuleNotFoundError("pynvml is missing: install nvidia-ml-py")
-        sources["pynvml"] = _read(spec.origin)
+        sources["pynvml"] = pruned(_read(spec.origin), user=_source("nvml"))
     return sources
+
+
+def pruned(library: str, user: str) -> str:
+    """Without the functions and classes that nothing names. Compiling all of pynvml would double the probe's size."""
+    definition = re.compile(r"^(?:@.*\n)*(?:def|class) (\w+).*\n(?:(?:[ \t#].*)?\n)*", re.MULTILINE)
+    unused: dict[str, str] = {}
+    for found in definition.finditer(library):
+        unused[found[1]] = unused.get(found[1], "") + found[0]
+    used = [user, definition.sub("", library)]
+    for text in used:  # grows as it goes
+        used += [unused.pop(word) for word in set(re.findall(r"\w+", text)) if word in unused]
+    rest = definition.sub(lambda found: "" if found[1] in unused else found[0], library)
+    try:
+        compile(rest, "pynvml", "exec")
+    except SyntaxError:  # a release that is laid out in another way
+        return library
+    return rest
 
 
 def _source(name: str) -> str:

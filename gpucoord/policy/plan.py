@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.model.orders import Change
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Gpu, Node, NodeState, Snapshot
-from gpucoord.policy import bookings, fitting, steps
+from gpucoord.policy import bookings, fitting, restarts, steps
 from gpucoord.policy.holds import choose_hold
 from gpucoord.policy.obstacles import explain
 from gpucoord.policy.placement import Spot, candidates, first_alike, has_enough_nodes
@@ -67,7 +67,7 @@ def plan(snapshot: Snapshot, now: float) -> Plan:
                 changes.append(change)
             # GPUs given back here stay taken: they are granted again only after a later reading.
             holding.append(change.lease if change and change.lease.holding else lease)
-        elif change := _withdraw_if_pointless(lease, snapshot, now):
+        elif change := _withdraw_if_pointless(lease, snapshot, now) or _follow_clock_back(lease, snapshot, now):
             changes.append(change)
         else:
             waiting.append(lease)
@@ -188,6 +188,13 @@ def _withdraw_if_pointless(lease: Lease, snapshot: Snapshot, now: float) -> Chan
         return steps.end(lease, State.RELEASED, now, "the command that waited for it is gone")
     if lease.request.start_at and now >= (lease.booked_until or 0):
         return steps.end(lease, State.EXPIRED, now, "its booked time passed before there was room")
+    return None
+
+
+def _follow_clock_back(lease: Lease, snapshot: Snapshot, now: float) -> Change | None:
+    """Or a clock that is set back by a day would keep it out of the queue for that day."""
+    if lease.eligible_at and lease.eligible_at > now + restarts.pause_s(lease.restarts, snapshot.policy):
+        return Change(replace(lease, eligible_at=now), "eligible")
     return None
 
 

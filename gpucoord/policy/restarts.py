@@ -6,6 +6,7 @@ from dataclasses import replace
 from gpucoord.model.lease import Lease, Outcome, State
 from gpucoord.model.orders import Change, Report
 from gpucoord.model.request import MOST_STARTS
+from gpucoord.model.settings import Policy
 from gpucoord.model.snapshot import GpuState, NodeState, Snapshot
 from gpucoord.model.text import printable
 from gpucoord.model.units import HOUR, MINUTE, format_duration
@@ -26,7 +27,7 @@ def is_due(lease: Lease, report: Report) -> bool:
 def restart(lease: Lease, report: Report, snapshot: Snapshot, now: float) -> Change | None:
     """Or its end, with why it does not come back. None until that can be told."""
     is_lost, so_far = report.outcome is Outcome.LOST, _in_a_row(lease, now)
-    remains = _has_remains(lease, snapshot, now - report.at) if is_lost and report.is_gone else not report.is_gone
+    remains = _has_remains(lease, snapshot, abs(now - report.at)) if is_lost and report.is_gone else not report.is_gone
     if remains is None:
         return None
     if remains or not _has_starts_left(lease, snapshot, now):
@@ -36,11 +37,17 @@ def restart(lease: Lease, report: Report, snapshot: Snapshot, now: float) -> Cha
             lease, State.LOST if is_lost else State.FAILED, report.at, reason, report.exit_code, report.signal
         )
     policy = snapshot.policy
-    pause = min(policy.restart_after * 2.0 ** min(so_far, 30), max(LONGEST_PAUSE_S, policy.restart_after))
+    pause = pause_s(so_far + 1, policy)
     cause = "; ".join(filter(None, [report.detail, None if is_lost else f"exit code {report.exit_code}"]))
     again = replace(lease, state=State.STOPPING, setback=report.outcome).requeue()
     detail = f"{cause}. Restart {so_far + 1} of {policy.restart_limit} comes after {format_duration(pause)}"
     return Change(replace(again, restarts=so_far + 1, eligible_at=now + pause), "restarted", detail=detail)
+
+
+def pause_s(restart: int, policy: Policy) -> float:
+    """Before the restart with that number."""
+    longest = max(LONGEST_PAUSE_S, policy.restart_after)
+    return restart and min(policy.restart_after * 2.0 ** min(restart - 1, 30), longest)
 
 
 def leave_failed_gpu(lease: Lease, snapshot: Snapshot, now: float) -> Change | None:

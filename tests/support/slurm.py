@@ -22,7 +22,7 @@ for n in 0 1 2 3 4 5 6 7; do mknod -m 666 /dev/nvidia$n c 1 3; done
 class Slurm:
     """Its processes carry the lab's marker, so they end with the lab."""
 
-    def __init__(self, lab, exported):
+    def __init__(self, lab, exported, with_accounting=True):
         if os.getuid() or not all(shutil.which(each, path=f"{os.defpath}:/usr/sbin") for each in PROGRAMS):
             pytest.skip("a real Slurm needs root, and the packages that `scripts/test` installs")
         self._lab, self.folder = lab, lab.root / "slurm"
@@ -36,10 +36,13 @@ class Slurm:
             pytest.skip("a real Slurm needs a network namespace")
         self.entry = ("nsenter", f"--net=/proc/{holder.pid}/ns/net")
         self._start_munge()
-        self._start_accounting()
+        self._localize(with_accounting)
+        if with_accounting:
+            self._start_accounting()
         self._start_cluster()
-        loading = self.run("sacctmgr", "-i", "load", str(self.folder / "accounts.cfg"))
-        assert loading.returncode == 0, loading
+        if with_accounting:
+            loading = self.run("sacctmgr", "-i", "load", str(self.folder / "accounts.cfg"))
+            assert loading.returncode == 0, loading
 
     def run(self, *words):
         return subprocess.run([*self.entry, *words], env=self._daemons_env, capture_output=True, text=True)
@@ -86,11 +89,10 @@ class Slurm:
             f"AuthInfo=socket={self.folder}/munge\nDbdHost=localhost\nDbdAddr=127.0.0.1\nSlurmUser=root\n"
             f"PidFile={self.folder}/dbd.pid\nStorageType=accounting_storage/mysql\nStorageHost=127.0.0.1\n"
         )
-        self._localize()
         self._start("slurmdbd", "-D")
         self._await(lambda: self.run("sacctmgr", "show", "cluster").returncode == 0)
 
-    def _localize(self):
+    def _localize(self, with_accounting):
         """Only places, ports, CPU counts, the daemons' user and cgroups differ from the export."""
         ours = {
             "SlurmctldHost": "localhost(127.0.0.1)",
@@ -111,7 +113,8 @@ class Slurm:
         path, ports = self.folder / "slurm.conf", iter(range(17001, 18000))
         text = re.sub(rf"(?m)^({'|'.join(ours)})=.*\n| NodeHostname=\S+| CPUs=\d+", "", path.read_text())
         text = re.sub(r"(?m)^NodeName=\S+", lambda m: f"{m[0]} CPUs=64 NodeAddr=127.0.0.1 Port={next(ports)}", text)
-        path.write_text("".join(f"{key}={value}\n" for key, value in ours.items()) + text)
+        text = "".join(f"{key}={value}\n" for key, value in ours.items()) + text
+        path.write_text(text if with_accounting else re.sub(r"(?m)^Accounting.*\n| TRESBillingWeights=\S+", "", text))
         (self.folder / "cgroup.conf").unlink()
         (self.folder / "state").mkdir()
 

@@ -58,13 +58,13 @@ def read_json(path: str) -> Any:
         return None
 
 
-def write(path: str, content: str, replace: bool = True, mode: int = 0o600) -> bool:
+def write(path: str, content: str | bytes, replace: bool = True, mode: int = 0o600) -> bool:
     """Make a file appear whole. Without `replace` only one writer wins, and the others get False."""
     partial = f"{path}.{os.urandom(4).hex()}.partial"
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             os.fchmod(file.fileno(), mode)
-            file.write(content.encode("utf-8", "surrogateescape"))
+            file.write(content if isinstance(content, bytes) else content.encode("utf-8", "surrogateescape"))
         (os.replace if replace else os.link)(partial, path)
     except FileExistsError:
         return False

@@ -1,9 +1,10 @@
-"""The start of every bundle: runs a program from the sources that follow it, writing nothing to disk.
+"""The start of every bundle: runs a program from the sources that follow it.
 
 An old Python must get as far as the version check, so this file keeps to old syntax.
 """
 
 import importlib.machinery
+import marshal
 import os
 import sys
 import types
@@ -15,6 +16,7 @@ READY = b"\n@gpucoord ready\n"  # whatever the account's start-up files printed 
 class SourceImporter:
     def __init__(self, sources: "dict[str, str]") -> None:
         self.sources = sources
+        self.compiled = {}  # type: dict[str, types.CodeType]
 
     def find_spec(self, name: str, path: object, target: object = None) -> "importlib.machinery.ModuleSpec | None":
         if name not in self.sources:
@@ -25,13 +27,38 @@ class SourceImporter:
         return None
 
     def exec_module(self, module: types.ModuleType) -> None:
-        exec(compile(self.sources.pop(module.__name__), module.__name__, "exec"), vars(module))
+        name, source = module.__name__, self.sources.pop(module.__name__)
+        code = self.compiled.get(name) or compile(source, name, "exec")
+        exec(code, vars(module))
+
+    def use_cache(self, name: str) -> None:
+        """Compiling is half of a job's start. The cache is beside the supervisor, so only where jobs have run."""
+        folder = os.path.join(importlib.import_module(PACKAGE + ".host").state_dir(), "lib")
+        path = os.path.join(folder, name + "." + sys.implementation.cache_tag)
+        try:
+            with open(path, "rb") as file:
+                self.compiled = marshal.loads(file.read())
+        except (OSError, EOFError, ValueError, TypeError):
+            self.compiled = {name: compile(source, name, "exec") for name, source in self.sources.items()}
+            self._save(path)
+
+    def _save(self, path: str) -> None:
+        code = marshal.dumps(self.compiled)
+        try:  # noqa: SIM105
+            importlib.import_module(PACKAGE + ".files").write(path, code)
+        except OSError:
+            pass
 
 
-def launch(sources: "dict[str, str]", program: str, args: "dict[str, object]", on_channel: bool) -> None:
+def launch(
+    sources: "dict[str, str]", program: str, args: "dict[str, object]", on_channel: bool, cache: "str | None"
+) -> None:
     if sys.hexversion < 0x03080000:
         sys.exit("its python3 is " + sys.version.split()[0] + ": set `python` for this node to a 3.8 or later")
-    sys.meta_path.insert(0, SourceImporter(sources))
+    importer = SourceImporter(sources)
+    sys.meta_path.insert(0, importer)
+    if cache:
+        importer.use_cache(cache)
     main = importlib.import_module(PACKAGE + "." + program).main
     if on_channel:
         os.write(1, READY)

@@ -42,9 +42,8 @@ def changed_code(directory: str, command: list[str], since: float) -> str | None
     if time.time() - since < AT_ONCE_S:
         return None
     named = [word for word in command if word.endswith(CODE)]
-    untracked = (name for name in _git_files(directory, "--others", "--exclude-standard") if name.endswith(CODE))
     changed, deadline = set(), time.monotonic() + PATIENCE_S
-    for name in (*named, *_git_files(directory, "--cached"), *untracked):
+    for name in (*named, *_code_in_git(directory)):
         with contextlib.suppress(OSError, ValueError):
             if time.monotonic() < deadline and os.stat(os.path.join(directory, name)).st_mtime > since:
                 changed.add(os.path.normpath(os.path.join(directory, name)))
@@ -52,16 +51,17 @@ def changed_code(directory: str, command: list[str], since: float) -> str | None
     return ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED) or None
 
 
-def _git_files(directory: str, *flags: str) -> list[str]:
+def _code_in_git(directory: str) -> list[str]:
     import subprocess  # as for shutil
 
     try:
         listing = subprocess.run(
-            ["git", "-C", directory, "ls-files", "-z", *flags, ":/"],
+            ["git", "-C", directory, "ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard", ":/"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=PATIENCE_S,
         )
     except (OSError, subprocess.TimeoutExpired):
         return []
-    return os.fsdecode(listing.stdout).split("\0")[:-1]
+    entries = os.fsdecode(listing.stdout).split("\0")[:-1]  # a letter, which is ? if it is not tracked, and a path
+    return [entry[2:] for entry in entries if entry[0] != "?" or entry.endswith(CODE)]

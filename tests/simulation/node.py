@@ -1,0 +1,228 @@
+"""A node in memory. Its gate and supervisors keep the rules of the real ones, and take random times over them."""
+
+from dataclasses import dataclass, field
+
+from gpucoord.nodes.payload.gate import PROTOCOL
+from tests.simulation.clock import after
+
+TOTAL_MIB = 80_000
+
+
+@dataclass(eq=False)
+class Work:
+    """A process on GPUs. One that was started by hand has no run."""
+
+    uuids: list
+    since: float
+    run: "Run | None" = None
+
+
+@dataclass(eq=False)
+class Run:
+    """A folder under `runs/`."""
+
+    token: str
+    attempt: int
+    job: object = None
+    uuids: list = field(default_factory=list)
+    has_supervisor: bool = False
+    has_go: bool = False
+    began_at: float | None = None
+    stop: str | None = None
+    ending: dict | None = None
+    ended_at: float = 0
+
+
+class Node:
+    def __init__(self, world, name, gpus):
+        self.world, self.name, self.boots = world, name, 0
+        self.uuids = [f"GPU-{name}-{number}" for number in range(gpus)]
+        self.job_files, self.claims, self.runs = {}, {}, {}
+        self.work, self.links, self.gates = [], [], []
+        self.failed_at = {}  # by UUID
+        self.unreachable_until = self.wedged_until = 0
+
+    def cut_off(self, seconds):
+        self.unreachable_until = self.world.clock.now + seconds
+        for link in list(self.links):
+            link.cut()
+
+    def reboot(self, seconds):
+        self.cut_off(seconds)
+        self.boots += 1
+        self.gates, self.work, self.failed_at, self.wedged_until = [], [], {}, 0
+        self.world.random.shuffle(self.uuids)
+        for run in self.runs.values():
+            if run.has_supervisor and not run.ending:
+                self.lose(run, "the node rebooted")
+
+    def lose(self, run, why):
+        """A killed supervisor takes its job with it here, as the hang-up usually does."""
+        self.world.promises.may_lose.add(run.token)
+        self._end(run, outcome="lost", detail=why, is_gone=run.job.may_restart)
+
+    def begin_supervisor(self, run, boots, seconds_left):
+        if boots != self.boots or run.ending:
+            return
+        run.has_supervisor = True
+        if seconds_left is not None:
+            after(max(0, seconds_left), self.stop, run, "timed_out")
+        self.go_on(run)
+        self._tell_gates()
+
+    def go_on(self, run):
+        if not run.has_supervisor or run.ending or run.began_at is not None:
+            return
+        if run.stop:
+            self._end(run, outcome="preempted" if run.stop == "preempted" else "stopped", is_gone=True)
+        elif run.has_go and self.claims.setdefault(run.token, run) is not run:
+            self._end(run, outcome="broken", detail="it has been started before")
+        elif run.has_go:
+            self.world.promises.check_start(self, run)
+            run.began_at = self.world.clock.now
+            after(run.job.seconds * self.world.random.uniform(0, 0.9), self._open_gpus, run)
+            after(run.job.seconds, self._exit, run)
+
+    def stop(self, run, cause):
+        if run.stop or run.ending:
+            return
+        run.stop = cause
+        if run.began_at is None:
+            self.go_on(run)
+        else:
+            self.world.promises.check_stop(run)
+            after(self.world.random.uniform(0, 1), self._exit, run)
+
+    def _open_gpus(self, run):
+        if not run.ending:
+            self.work.append(Work(run.uuids, self.world.clock.now, run))
+
+    def _exit(self, run):
+        if run.ending:
+            return
+        if run.stop:
+            self._end(run, outcome=run.stop, exit_code=143, signal=15, is_gone=True)
+        else:
+            self._end(run, outcome="exited", exit_code=run.job.exit_code, is_gone=True)
+
+    def _end(self, run, **ending):
+        run.ending, run.ended_at = ending, self.world.clock.now
+        self.world.note(f"{self.name}: {run.token[:6]}.{run.attempt} {ending['outcome']}")
+        if run.job.gives_up_claim(ending) and self.claims.get(run.token) is run:
+            del self.claims[run.token]
+        self.work = [work for work in self.work if work.run is not run]
+        if ending["outcome"] != "lost" and run.began_at is not None and self.world.strikes(0.1):
+            self.work_by_hand(run.uuids, self.world.random.uniform(0.1, 3), is_leftover=True)
+        self._tell_gates()
+
+    def work_by_hand(self, uuids, seconds, is_leftover=False):
+        """A leftover, such as a container, was there before its lease ended."""
+        work = Work(uuids, -1 if is_leftover else self.world.clock.now)
+        self.work.append(work)
+        after(seconds, lambda: work in self.work and self.work.remove(work))
+
+    def _tell_gates(self):
+        for gate in self.gates:
+            gate.check()
+
+
+class Probe:
+    def __init__(self, node, login, send):
+        self._node, self._send = node, send
+
+    def obey(self, request, asked_at=None):
+        node, now = self._node, self._node.world.clock.now
+        if now < node.wedged_until:
+            after(node.wedged_until - now, self.obey, request, asked_at or now)
+        elif node.world.strikes(0.01):
+            self._send(error="NVML: Unknown Error")
+        else:
+            gpus = [self._read(index, uuid) for index, uuid in enumerate(node.uuids)]
+            self._send(reading={"source": "nvml", "driver": "570", "gpus": gpus}, took_s=now - (asked_at or now))
+
+    def finish(self, late_requests):
+        pass
+
+    def _read(self, index, uuid):
+        if uuid in self._node.failed_at:
+            return {"index": index, "fault": "fallen off the bus"}
+        processes = [
+            {"pid": 9, "type": "C", "name": "python", "memory_mib": 900, "token": work.run and work.run.token}
+            | {"user": work.run.job.login if work.run else "eve"}
+            for work in self._node.work
+            if uuid in work.uuids
+        ]
+        memory = {"memory_total_mib": TOTAL_MIB, "memory_used_mib": 900 * len(processes)}
+        return {"index": index, "uuid": uuid, "name": "A100", "processes": processes, **memory}
+
+
+class Gate:
+    def __init__(self, node, login, send):
+        self._node, self._login, self._send = node, login or "keeper", send
+        self._watches, self._reported = {}, []  # by token and attempt: whether it has been said to run
+        node.gates.append(self)
+        send(protocol=PROTOCOL, node=node.name, boot_id=f"{node.name}-{node.boots}", account=self._login, tmux=True)
+
+    def obey(self, order):
+        if self not in self._node.gates:  # it went with a reboot
+            return
+        try:
+            self._carry_out(**order)
+        except ValueError as error:
+            self._send(failed=str(error))
+        else:
+            self._send(done=True)
+        self.check()
+
+    def finish(self, late_orders):
+        for order in late_orders:
+            self.obey(order)
+        if self in self._node.gates:
+            self._node.gates.remove(self)
+
+    def check(self):
+        world = self._node.world
+        for key, was_told in list(self._watches.items()):
+            run = self._node.runs[key]
+            if run.ending:
+                del self._watches[key]
+                self._report(run, **run.ending, seconds_ago=world.clock.now - run.ended_at)
+            elif run.has_supervisor and not was_told:
+                self._watches[key] = True
+                self._report(run, outcome="running")
+        if self._reported and world.strikes(0.05):
+            self._send(report=world.random.choice(self._reported))
+
+    def _report(self, run, **news):
+        self._reported.append(news | {"token": run.token, "attempt": run.attempt})
+        self._send(report=self._reported[-1])
+
+    def _carry_out(self, verb, token, attempt, args):
+        node, key = self._node, (token, attempt)
+        run = node.runs.get(key)
+        if verb == "start" and run is None:
+            self._start(token, attempt, **args)
+        elif verb == "start" or (verb == "watch" and key not in self._watches):
+            run = node.runs.setdefault(key, Run(token, attempt))
+            if not (run.has_supervisor or run.ending):
+                run.ending, run.ended_at = {"outcome": "unstarted"}, node.world.clock.now
+            self._watches[key] = False
+        elif verb == "forget":
+            node.job_files.pop(token, None)
+        elif run and verb in ("stop", "preempt"):
+            node.stop(run, "stopped" if verb == "stop" else "preempted")
+        elif run and verb == "go":
+            run.has_go = True
+            node.go_on(run)
+
+    def _start(self, token, attempt, indexes, uuids, seconds_left, member=None, ranks=None, **_):
+        node = self._node
+        job = node.job_files.get(member[0] if member else token)
+        if job is None or job.login != self._login or token in node.claims:
+            raise ValueError("it has been started before, or its job file is not there")
+        visible = uuids if indexes is None else [node.uuids[index] for index in indexes]
+        assert visible == uuids, f"{token[:6]} was granted {uuids}, and its indexes mean {visible}"
+        node.runs[token, attempt] = run = Run(token, attempt, job, uuids, has_go=ranks is None)
+        self._watches[token, attempt] = False
+        delay = node.world.random.uniform(0, 3) if node.world.strikes(0.1) else 0.05
+        after(delay, node.begin_supervisor, run, node.boots, seconds_left)

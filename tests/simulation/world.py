@@ -1,0 +1,236 @@
+"""One seed's story: people submit jobs through a storm of faults, the storm ends, and everything must finish."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import tempfile
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+from unittest.mock import patch
+
+from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.members import numbers
+from gpucoord.model.request import Kind, Request
+from tests.simulation.clock import Clock
+from tests.simulation.network import Network
+from tests.simulation.node import Node
+from tests.simulation.process import Process, blank_disk, make_task
+from tests.simulation.promises import Promises
+
+STORM_S, CALM_S = 12, 400
+POLICY = '[policy]\nkill_after = "1s"\ngrace = "1s"\nrestart_after = "1s"\nrestart_limit = 2\n'
+ASKS = [
+    *[{}] * 4,
+    {"gpus": 2},
+    {"preemptible": True},
+    {"restart": True},
+    {"time_s": 1},
+    {"time_s": 2, "strict": True},
+    {"share_mib": 30_000},
+    {"members": "0-2"},
+    {"node_count": 2, "rendezvous": True},
+    {"node_count": 2, "rendezvous": True, "restart": True},
+]
+
+
+@dataclass
+class Job:
+    token: str
+    login: str
+    request: Request
+    seconds: float
+    exit_code: int
+    submitted_at: float
+    is_acknowledged: bool = False
+    is_released: bool = False
+
+    @property
+    def size(self):
+        return len(numbers(self.request.members))
+
+    @property
+    def may_restart(self):
+        return self.request.restart
+
+    def gives_up_claim(self, ending):
+        has_crashed = ending["outcome"] == "lost" or (ending["outcome"] == "exited" and ending["exit_code"])
+        is_cut_short = ending["outcome"] == "preempted" or self.request.rendezvous
+        return self.request.may_start_again and (is_cut_short or (self.request.restart and has_crashed))
+
+
+class BrokenPromise(AssertionError):
+    pass
+
+
+class World(logging.Handler):
+    def __init__(self, seed, folder):
+        super().__init__(logging.WARNING)
+        self.seed, self.random, self.clock, self.story = seed, Random(seed), Clock(), []
+        self.nodes = {f"n{n}": Node(self, f"n{n}", self.random.randint(2, 3)) for n in range(self.random.randint(2, 3))}
+        Path(folder, "config.toml").write_text(POLICY + "".join(f"[nodes.{name}]\n" for name in self.nodes))
+        self.config, self.disk = LiveConfig(Path(folder, "config.toml")), blank_disk()
+        self.disk.execute("INSERT INTO members VALUES ('bob')")
+        self.disk.executemany("INSERT INTO logins VALUES ('bob', ?, 'bob', NULL, NULL)", zip(self.nodes))
+        self.promises, self.jobs, self.faults = Promises(self), {}, Counter()
+        self.is_stormy, self.has_had_failed_gpus, self.disk_full_until = True, False, 0
+        self.longest_life = self.random.choice([200, 800, 10**6])  # in steps
+        self._failure = None
+
+    def note(self, text):
+        self.story.append(f"{self.clock.now:9.3f} {text}")
+
+    def strikes(self, chance):
+        return self.is_stormy and self.random.random() < chance
+
+    def emit(self, record):
+        """The coordinator logs what it survives, a broken promise included."""
+        if record.exc_info and not self._failure:
+            self._failure = record.exc_info[1]
+            self.note(f"FAILED: {self._failure!r}")
+
+    def start_coordinator(self):
+        self.note("the coordinator starts")
+        self.process = Process(self)
+
+    async def play(self):
+        asyncio.get_running_loop().set_task_factory(make_task)
+        self.start_coordinator()
+        try:
+            people = [asyncio.create_task(self._submit()) for _ in range(self.random.randint(4, 9))]
+            await self._storm()
+            await self._calm(people)
+            self.promises.check_outcome()
+        finally:
+            self.process.kill(comes_back=False)
+
+    async def _storm(self):
+        faults = self.random.sample(FAULTS, self.random.randint(1, len(FAULTS)))  # a few kinds at a time go deeper
+        pause = self.random.choice([1, 2, 5])
+        while self.clock.now < STORM_S:
+            await asyncio.sleep(self.random.uniform(0, pause))
+            fault, node = self.random.choice(faults), self.random.choice(list(self.nodes.values()))
+            self.note(f"{fault.__name__} ({node.name})")
+            self.faults[fault.__name__] += 1
+            fault(self, node)
+        self.is_stormy = False
+        self.note("the storm is over")
+        for node in self.nodes.values():
+            if node.failed_at:
+                node.reboot(1)
+
+    async def _calm(self, people):
+        unfinished = "SELECT id, state FROM leases WHERE ended_at IS NULL"
+        while not self._failure:
+            left = self.disk.execute(unfinished).fetchall(), self.process.coordinator.ledger.outbox
+            if not any(left) and all(person.done() for person in people):
+                await asyncio.gather(*people)
+                return
+            assert self.clock.now < STORM_S + CALM_S, f"these never finished: {left}"
+            await asyncio.sleep(0.5)
+        raise self._failure
+
+    async def _submit(self):
+        random = self.random
+        await asyncio.sleep(random.uniform(0, STORM_S * 0.7))
+        request = Request(Kind.JOB, staged=tuple(self.nodes), **random.choice(ASKS))
+        earlier = self.disk.execute("SELECT id FROM leases WHERE sweep IS NULL").fetchall()
+        if earlier and random.random() < 0.1:
+            request = replace(request, after=(str(random.choice(earlier)[0]),))
+        token, login = f"{random.getrandbits(128):032x}", random.choice(["keeper", "bob"])
+        job = Job(token, login, request, random.uniform(0.05, 4), random.choice([0, 0, 0, 3]), self.clock.now)
+        self.jobs[token] = job
+        for node in self.nodes.values():
+            node.job_files[token] = job
+        answer = await self._insist(job, "submit", token=token, request=request.for_coordinator(True))
+        job.is_acknowledged = bool(answer)
+        if answer and random.random() < 0.2:
+            await asyncio.sleep(random.uniform(0, 3))
+            job.is_released, force = True, random.random() < 0.2
+            self.promises.forced.update([token] * force)
+            await self._insist(job, "release", lease=answer["lease"]["id"], force=force)
+
+    async def _insist(self, job, op, **arguments):
+        """Until an answer gets through. None if it is a refusal."""
+        while True:
+            account = self.process.coordinator.team.owner if job.login == "keeper" else job.login
+            self.note(f"{job.login}: {op} {job.token[:6]}")
+            try:
+                answer = await self.process.call(account, op, **arguments)
+                if not self.strikes(0.1):
+                    return answer
+            except BadRequest:
+                return None
+            except GpuError:
+                pass
+            await asyncio.sleep(self.random.uniform(0.2, 1))
+
+
+def kill_coordinator(world, node):
+    world.process.kill()
+
+
+def cut_link(world, node):
+    if node.links:
+        world.random.choice(node.links).cut()
+
+
+def cut_off(world, node):
+    node.cut_off(world.random.uniform(0, 5))
+
+
+def reboot(world, node):
+    node.reboot(world.random.uniform(0.5, 4))
+
+
+def kill_supervisor(world, node):
+    if live := [run for run in node.runs.values() if run.has_supervisor and not run.ending]:
+        node.lose(world.random.choice(live), "its supervisor was killed")
+
+
+def wedge_driver(world, node):
+    node.wedged_until = world.clock.now + world.random.uniform(0.5, 6)
+
+
+def fail_gpu(world, node):
+    world.has_had_failed_gpus = True
+    node.failed_at.setdefault(world.random.choice(node.uuids), world.clock.now)
+
+
+def work_by_hand(world, node):
+    node.work_by_hand(world.random.sample(node.uuids, 2), world.random.uniform(0.5, 6))
+
+
+def fill_disk(world, node):
+    world.disk_full_until = world.clock.now + world.random.uniform(0.1, 3)
+
+
+def jump_clock(world, node):
+    world.clock.jump(world.random.choice([-1, 1]) * math.exp(world.random.uniform(0, 12)))
+
+
+FAULTS = [
+    *(kill_coordinator, cut_link, cut_off, reboot, kill_supervisor),
+    *(wedge_driver, fail_gpu, work_by_hand, fill_disk, jump_clock),
+]
+
+
+def simulate(seed):
+    """Returns the world at its end. A failure carries the whole story."""
+    with contextlib.ExitStack() as stack:
+        world = World(seed, stack.enter_context(tempfile.TemporaryDirectory()))
+        network = Network(world)
+        stack.enter_context(patch("gpucoord.nodes.poller.open_link", network.open_link))
+        stack.enter_context(patch("gpucoord.nodes.teammate.open_gate", network.open_gate))
+        stack.enter_context(patch("gpucoord.nodes.payload.notice.post"))
+        for logger in map(logging.getLogger, ("gpucoord", "asyncio")):
+            stack.enter_context(patch.multiple(logger, handlers=[world], propagate=False))
+        stack.callback(world.disk.close)
+        try:
+            stack.enter_context(world.clock.running()).run(world.play())
+        except Exception as error:
+            raise BrokenPromise("\n".join([*world.story, f"seed {seed}: {error!r}"])) from error
+    return world
