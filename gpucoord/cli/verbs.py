@@ -42,7 +42,7 @@ GROUPS = {
         "node": "add, remove, drain or resume a node",
         "serve": "run or stop the coordinator, or start it at boot",
         "doctor": "find what is wrong, and say how to fix it",
-        "backup": "copy the live ledger",
+        "backup": "copy the live ledger, or restore a copy",
         "completion": "print a completion script for your shell",
         "slurm-config": "write Slurm's config for these nodes and quotas",
         "demo": "try gpucoord on simulated GPUs",

@@ -30,7 +30,7 @@ class Submission:
         self.request = request = replace(request, mig=connection.knows_workloads)
         self.outlook = self.preview()  # first: it waits for nodes that are still connecting
         if self.outlook.get("is_always_strict") and request.time_s:
-            self.request = replace(request, strict=True)
+            self.request = replace(request, strict=True, time_s=self.outlook["time_s"])
         self._routes = connection.call("routes")
         here = node_here(self._routes)
         if request.kind is Kind.PROCESS:

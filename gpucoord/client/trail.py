@@ -14,7 +14,6 @@ from gpucoord.client.access import NodeAccess
 from gpucoord.client.connection import gpu_user
 from gpucoord.client.login import Login, LoginNeeded, can_prompt
 from gpucoord.model.errors import BadRequest, GpuError
-from gpucoord.model.settings import LOCAL
 from gpucoord.model.text import commas
 
 PATIENCE_S, PATIENCE_ONCE_FOUND_S = 20, 1
@@ -91,12 +90,13 @@ def _search(lease: str | None) -> list[Trail]:
 
 def _places() -> tuple[list[NodeAccess], set[str]]:
     """Where to look, and the names of the nodes if they are known: this machine may have runs of another ledger."""
-    if team := membership.load():
-        return [NodeAccess(LOCAL), *(NodeAccess.joined(team, name) for name in team["nodes"])], set(team["nodes"])
-    # Every `gpu logs` imports this module, and only an outage needs the config's reader.
+    # Most commands import this module, and only an outage needs the config.
     from gpucoord.config.paths import config_path
     from gpucoord.config.read import load
+    from gpucoord.model.settings import LOCAL
 
+    if team := membership.load():
+        return [NodeAccess(LOCAL), *(NodeAccess.joined(team, name) for name in team["nodes"])], set(team["nodes"])
     specs = load(config_path()).nodes
     others = [NodeAccess(spec.name, partial(Login, spec.ssh), spec.python) for spec in specs if spec.ssh != LOCAL]
     return [NodeAccess(LOCAL), *others], {spec.name for spec in specs}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpucoord.coordinator import readiness
 from gpucoord.coordinator.session import Session
-from gpucoord.ledger.file import back_up
+from gpucoord.ledger.copies import back_up
 from gpucoord.ledger.ledger import WHOLE_NODE
 from gpucoord.model.checks import LONGEST_LABEL
 from gpucoord.model.errors import BadRequest

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import socket
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +11,10 @@ from typing import Any
 
 from gpucoord.coordinator.accounts import Accounts
 from gpucoord.coordinator.announcer import Announcer
+from gpucoord.coordinator.attendance import Attendance
 from gpucoord.coordinator.feed import Feed
-from gpucoord.coordinator.fleet import Fleet
 from gpucoord.coordinator.gates import Gates
+from gpucoord.coordinator.limits import Rates
 from gpucoord.coordinator.live_config import LiveConfig
 from gpucoord.coordinator.lookup import Awaiting
 from gpucoord.coordinator.meter import Meter
@@ -23,23 +22,22 @@ from gpucoord.coordinator.newsroom import Newsroom
 from gpucoord.coordinator.observations import Observations
 from gpucoord.coordinator.postman import Postman
 from gpucoord.coordinator.reports import Reports
-from gpucoord.coordinator.team import Origin, Team
+from gpucoord.coordinator.switchboard import Switchboard
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.ledger.reading_room import ReadingRoom
 from gpucoord.model.errors import BadRequest, GpuError
-from gpucoord.model.lease import Lease, Outcome, Slot
+from gpucoord.model.lease import Slot
 from gpucoord.model.messages import Letter
-from gpucoord.model.orders import Change, Order, Report
+from gpucoord.model.orders import Change
 from gpucoord.model.settings import Quotas
 from gpucoord.model.snapshot import Node, Snapshot
 from gpucoord.nodes.payload import host, notice
-from gpucoord.policy import steps, sweeps
+from gpucoord.policy import sweeps
 from gpucoord.policy.outlook import Outlook
 from gpucoord.policy.plan import plan
 from gpucoord.policy.quotas import check_guarantees_fit, without_guarantees
 
 TICK_S, QUEUE_TICK_S = 1.0, 0.25
-RECONNECT_GRACE_S = 30  # for waiting clients to find us again, after our restart or their link's
 log = logging.getLogger(__name__)
 
 
@@ -56,10 +54,10 @@ def _without_holding_up_grants() -> Iterator[None]:
 class Coordinator:
     def __init__(self, ledger: Ledger, path: Path, config: LiveConfig, greeting: dict[str, Any]) -> None:
         self.ledger, self.ledger_path, self.config, self.greeting = ledger, path, config, greeting
-        self.fleet = Fleet(ledger, self)
-        self.team = Team(ledger, config, self.fleet, greeting["address"])
-        self.gates = Gates(ledger, self.fleet, self.team, Path(f"{path}.key"), self)
-        self.relayed: asyncio.Queue[tuple[socket.socket, Origin]] = asyncio.Queue()  # clients, for the server
+        self.switchboard = Switchboard(ledger, config, greeting)
+        self.fleet, self.team, self._recovery = self.switchboard.fleet, self.switchboard.team, self.switchboard.recovery
+        self.gates = Gates(ledger, self.fleet, self.team, Path(f"{path}.key"), self.switchboard)
+        self.attendance, self.rates = Attendance(ledger, self.wake), Rates()
         self.announcer = Announcer(ledger, self.commit, time.time())
         self.newsroom = Newsroom(ledger, config, self.team.owner, lambda: self.outlook)
         self.postman = Postman(ledger.mail, self.newsroom, config, greeting["address"])
@@ -71,13 +69,8 @@ class Coordinator:
         self.outlook = Outlook(plan(Snapshot((), ()), time.time()))  # of the last cycle
         self.quota_problem: str | None = None
         self.ledger_problem: str | None = None
-        self._reports: dict[str, Report] = {}
-        self._attendants: Counter[int] = Counter()
-        self._deserted = {
-            lease.id: time.time() + RECONNECT_GRACE_S for lease in ledger.live.values() if lease.request.attended
-        }
         self._stopped = False
-        self._woken, self._cycled = asyncio.Event(), asyncio.Event()
+        self._cycled = asyncio.Event()
 
     @property
     def problems(self) -> list[str]:
@@ -87,28 +80,31 @@ class Coordinator:
         digests = asyncio.create_task(self.reports.post_digests())
         try:
             while True:
-                self._woken.clear()
                 try:
                     self.cycle()
                 except Exception:  # stay up: `gpu release` may be what puts it right
                     log.exception("a cycle failed")
                     await asyncio.sleep(5 * TICK_S)
-                with contextlib.suppress(TimeoutError):
+                try:
                     async with asyncio.timeout(QUEUE_TICK_S if self.outlook.plan.queue.is_in_use else TICK_S):
-                        await self._woken.wait()
+                        await self.switchboard.woken.wait()
+                except TimeoutError:
+                    self.ledger.clear_delivered()
         finally:
             self._stopped = True
             digests.cancel()
             self._accounts.save(time.time())
             self._meter.save(time.time())
+            self.ledger.clear_delivered()
             await asyncio.gather(self.fleet.close(), self.gates.close(), self.postman.close())
 
     def cycle(self) -> None:
         if self._stopped:  # clients that we hang up on as we leave have not deserted their requests
             return
+        self.switchboard.woken.clear()
         now = time.time()
-        snapshot = self._with_those_due(self.snapshot(now), now)
-        self._report_for_silent_gates(now)
+        snapshot = self._with_those_due(self._after_recovery(self.snapshot(now), now), now)
+        self.switchboard.report_for_silent_gates(self.gates.trouble, now)
         result = plan(snapshot, now)
         with contextlib.suppress(GpuError):  # nothing changed, so the next cycle plans the same again
             self.commit(result.changes, now)
@@ -137,15 +133,15 @@ class Coordinator:
         accounts = {*self.team.accounts, *(lease.account for lease in leases)}
         nodes = tuple(
             replace(node, team={account: self.gates.access(account, node.name) for account in accounts})
-            for node in self.fleet.nodes(settings.policy)
+            for node in map(self._recovery.shown, self.fleet.nodes(settings.policy))
         )
         self._seen.follow(leases, nodes, now)
         return Snapshot(
             nodes,
             leases,
             settings.policy,
-            self._reports,
-            deserted=self._deserted,
+            self.switchboard.reports,
+            deserted=self.attendance.deserted,
             holds=self.outlook.plan.standing_holds,
             cleared_for=self.outlook.plan.cleared_for,
             quotas=self._usable_quotas(nodes),
@@ -163,7 +159,7 @@ class Coordinator:
         spans = self._accounts.spans_ended_by(changes, now)
         letters: list[Letter] = []
         with _without_holding_up_grants():
-            letters = self.newsroom.letters_for(changes, self._deserted, now)
+            letters = self.newsroom.letters_for(changes, self.attendance.deserted, now)
         try:
             self.ledger.commit(changes, now, spans, letters)
         except GpuError as error:
@@ -179,8 +175,8 @@ class Coordinator:
             log.info("lease %s: %s %s", change.lease.label, change.event, change.detail or change.lease.reason or "")
             if change.lease.ended:
                 for node in change.lease.nodes:
-                    self._reports.pop(change.lease.report_key(node), None)
-                self._deserted.pop(change.lease.id, None)
+                    self.switchboard.reports.pop(change.lease.report_key(node), None)
+                self.attendance.deserted.pop(change.lease.id, None)
             if change.event == "extended":
                 self._seen.empty_since.pop(change.lease.id, None)
         self.gates.deliver_orders()
@@ -197,28 +193,26 @@ class Coordinator:
                 while not condition():
                     await self._cycled.wait()
 
-    def attend(self, lease_id: int) -> None:
-        """A client waits for it in the foreground."""
-        self._attendants[lease_id] += 1
-        self._deserted.pop(lease_id, None)
-
-    def desert(self, lease_id: int, will_return: bool) -> None:
-        """When the last such client goes, so does a request that still waits."""
-        self._attendants -= Counter([lease_id])
-        if lease_id not in self._attendants and lease_id in self.ledger.live:
-            self._deserted[lease_id] = time.time() + (RECONNECT_GRACE_S if will_return else 0)
-            self.wake()
+    def wake(self) -> None:
+        self.switchboard.wake()
 
     def _slots_given_back(self, change: Change) -> tuple[Slot, ...]:
         before = self.ledger.live.get(change.lease.id)
         return tuple(slot for slot in before.held_gpus if slot not in change.lease.held_gpus) if before else ()
+
+    def _after_recovery(self, snapshot: Snapshot, now: float) -> Snapshot:
+        if self.ledger.copied_at is None:
+            return snapshot
+        self.gates.summon((account, node) for account, node in self._recovery.unasked(snapshot.nodes) if account)
+        self._recovery.follow(snapshot, self.gates.trouble, self.commit, now)
+        return self.snapshot(now)
 
     def _with_those_due(self, snapshot: Snapshot, now: float) -> Snapshot:
         """Jobs whose --after is met, and sweeps' next members, are put in line before the plan is made."""
         logged = self.ledger.events_logged
         with contextlib.suppress(GpuError):
             self.commit(self._awaiting.follow(snapshot.leases, now), now)
-            if self.ledger.tallies:
+            if self.ledger.tallies and not self._recovery.is_pausing:
                 current = replace(snapshot, leases=tuple(self.ledger.live.values()))
                 self.commit(list(sweeps.feed(current, self.ledger.newest_id + 1, now)), now)
         return snapshot if logged == self.ledger.events_logged else self.snapshot(now)
@@ -234,71 +228,9 @@ class Coordinator:
             return without_guarantees(quotas)
         return quotas
 
-    def _report_for_silent_gates(self, now: float) -> None:
-        """A reboot is proof enough, where a teammate's gate cannot be asked how the lease ended."""
-        live = self.ledger.live
-        self.fleet.before_reboot = {each for each in self.fleet.before_reboot if each[0] in live}
-        for lease_id, attempt, node in self.fleet.before_reboot:
-            lease = live[lease_id]
-            # Only its gate can clear the way for a restart.
-            if lease.attempt == attempt and not lease.request.restart and self.gates.trouble(lease.runs_as, node):
-                lost = Report(lease.token, attempt, Outcome.LOST, now, detail="the node rebooted")
-                self._reports[lease.report_key(node)] = lost
-
     def _post_notice(self) -> None:
         """Somebody who works alone keeps nobody else from starting a coordinator when theirs is not running."""
         address = self.greeting["address"] if self.config.settings.nodes or self.ledger.members else ""
         if (wanted := (address, time.time() // notice.RENEW_S)) != self._notice:
             notice.post(host.cluster_name(), address)
             self._notice = wanted
-
-    # What pollers and couriers ask and tell.
-
-    def admit(self, node: str, client: socket.socket, login: str) -> None:
-        self.relayed.put_nowait((client, Origin(login, node)))
-
-    def wake(self) -> None:
-        self._woken.set()
-
-    def newest_lease(self) -> int:
-        return self.ledger.newest_id
-
-    def is_drained(self, node: str) -> bool:
-        return bool(self.ledger.drains.get(node))
-
-    def watch_orders(self, node: str, account: str | None) -> list[Order]:
-        return [
-            order
-            for lease in self._leases_at(node, account)
-            for order in steps.watch_orders(lease)
-            if order.node == node
-        ]
-
-    def pending_orders(self, node: str, account: str | None) -> dict[int, Order]:
-        return {
-            order_id: order
-            for order_id, order in self.ledger.outbox.items()
-            if order.node == node and self.team.gate_of(order.account, node) == account
-        }
-
-    def is_moot(self, order: Order) -> bool:
-        """A start whose GPUs have been given back since, and may be somebody else's."""
-        starts = ((lease.token, lease.attempt) for lease in self.ledger.live.values() if lease.holding)
-        return order.verb == "start" and (order.token, order.attempt) not in starts
-
-    def order_done(self, order_id: int) -> None:
-        self.ledger.delivered(order_id)
-        self.wake()
-
-    def report(self, node: str, account: str | None, report: Report) -> None:
-        """A gate speaks only for its own account's leases, on its own node."""
-        for lease in self._leases_at(node, account):
-            known = self._reports.get(lease.report_key(node))
-            is_stale = report.outcome is Outcome.RUNNING and known and known.attempt == report.attempt
-            if (report.token, report.attempt) == (lease.token, lease.attempt) and not is_stale:
-                self._reports[lease.report_key(node)] = report
-                self.wake()
-
-    def _leases_at(self, node: str, account: str | None) -> list[Lease]:
-        here = (lease for lease in self.ledger.live.values() if lease.holding and node in lease.nodes)
-        return [lease for lease in here if self.team.gate_of(lease.runs_as, node) == account]

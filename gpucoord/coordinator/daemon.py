@@ -14,9 +14,9 @@ from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.live_config import LiveConfig
 from gpucoord.coordinator.postman import refuse_unusable_hooks
 from gpucoord.coordinator.server import Server
-from gpucoord.ledger.file import open_database
+from gpucoord.ledger.file import open_database, unusable
 from gpucoord.ledger.ledger import Ledger
-from gpucoord.model.errors import GpuError
+from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.protocol import OLDEST_CLIENT, PROTOCOL
 from gpucoord.nodes.payload import host, procs
 
@@ -28,7 +28,15 @@ def serve(take_over: bool = False) -> None:
     config = LiveConfig(config_path())
     path = ledger_path(config.settings)
     with _claim_machine() as listener, open_database(path, socket.gethostname(), take_over) as db:
-        ledger = Ledger(db)
+        try:
+            ledger = Ledger(db)
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            BadRequest,
+        ) as error:  # its pages are sound, and what they say is not
+            raise unusable(path, f"it is damaged ({error})") from None
         refuse_unusable_hooks(config, ledger.mail)
         host.allow_many_connections()
         procs.name_this_process(procs.COORDINATOR)

@@ -94,7 +94,7 @@ class Fleet:
             gpus,
             detail,
             has_tmux=poller.facts.get("tmux", True),
-            age_s=time.monotonic() - sample.received if sample else None,
+            age_s=time.monotonic() - sample.taken if sample else None,
             newest_lease_seen=sample.newest_lease_seen if sample else 0,
             outdated=poller.outdated,
             lagging=poller.lagging,

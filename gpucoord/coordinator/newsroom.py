@@ -21,6 +21,7 @@ from gpucoord.policy.news.relevance import INBOX_LIFETIME_S, RAISING, Situation
 from gpucoord.policy.outlook import Outlook
 
 REAL_WAIT_S = 2.0  # being blocked for less is the last lease clearing out
+LOOK_EVERY_S = 0.2  # a busy coordinator has many more cycles than that
 TIDY_EVERY_S = 1.0 * HOUR
 
 
@@ -41,7 +42,7 @@ class Newsroom:
         self._ledger, self._config, self._keeper, self._outlook = ledger, config, keeper, outlook
         self._batch_sizes, self._alarms = BatchSizes(ledger), alarms.Alarms()
         self._has_waited: set[int] = set()
-        self._tidied_at = 0.0
+        self._tidied_at = self._looked_at = 0.0
 
     def situation(self, now: float) -> Situation:
         mail, snapshot = self._ledger.mail, self._outlook().plan.room.snapshot
@@ -86,6 +87,9 @@ class Newsroom:
 
     def follow(self, now: float) -> None:
         """After each cycle: raise and clear alarms."""
+        if abs(now - self._looked_at) < LOOK_EVERY_S:
+            return
+        self._looked_at = now
         outlook, mail = self._outlook(), self._ledger.mail
         snapshot = outlook.plan.room.snapshot
         queued = (lease for lease in self._ledger.live.values() if lease.state is State.QUEUED)

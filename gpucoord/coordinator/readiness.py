@@ -1,12 +1,13 @@
 """Short waits for readings that are on their way, so that an answer is not out of date as it is given."""
 
 import time
+from collections.abc import Sequence
 
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.model.request import Request
-from gpucoord.model.snapshot import NodeState, Snapshot
+from gpucoord.model.snapshot import Node, NodeState, Snapshot
 from gpucoord.nodes.poller import Poller
-from gpucoord.policy.placement import candidates, has_enough_nodes
+from gpucoord.policy.placement import allowed, candidates, has_enough_nodes
 from gpucoord.policy.refusals import check_possible
 
 FIRST_READING_S = 3
@@ -25,16 +26,18 @@ async def settled(coordinator: Coordinator) -> Snapshot:
 async def fitting(coordinator: Coordinator, request: Request) -> Snapshot:
     """Refuses a request that can never be met, but not before new nodes have had their say."""
 
-    def can_tell() -> bool:
-        nodes = coordinator.snapshot(time.time()).nodes
-        named = [node for node in nodes if not request.nodes or node.name in request.nodes]
-        connecting = [coordinator.fleet.pollers[node.name] for node in named if node.state is NodeState.CONNECTING]
-        if has_enough_nodes(request, [node for node in candidates(request, nodes) if node.state is NodeState.UP]):
-            return not any(map(_is_about_to_report, connecting))
+    snapshot = coordinator.snapshot(time.time())
+
+    def can_tell(nodes: Sequence[Node]) -> bool:
+        connecting = [node.name for node in allowed(request, nodes) if node.state is NodeState.CONNECTING]
+        if connecting and has_enough_nodes(request, [n for n in candidates(request, nodes) if n.state is NodeState.UP]):
+            return not any(_is_about_to_report(coordinator.fleet.pollers[name]) for name in connecting)
         return not connecting
 
-    await coordinator.until(can_tell, 3 * coordinator.config.settings.coordinator.timeout)
-    snapshot = coordinator.snapshot(time.time())
+    if not can_tell(snapshot.nodes):
+        patience = 3 * coordinator.config.settings.coordinator.timeout
+        await coordinator.until(lambda: can_tell(coordinator.snapshot(time.time()).nodes), patience)
+        snapshot = coordinator.snapshot(time.time())
     check_possible(request, snapshot.nodes)
     return snapshot
 

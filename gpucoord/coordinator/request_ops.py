@@ -4,10 +4,11 @@ import re
 import time
 from dataclasses import replace
 
-from gpucoord.coordinator import readiness
+from gpucoord.coordinator import limits, readiness
 from gpucoord.coordinator.session import Json, Names, Session
 from gpucoord.coordinator.tracking import tracking
 from gpucoord.coordinator.views import lease_view
+from gpucoord.model.checks import TOKEN
 from gpucoord.model.errors import BadRequest, GpuError, NotYours
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.members import FAILURES, spell
@@ -53,7 +54,7 @@ async def preview(session: Session, request: Json, with_advice: bool = False) ->
 
 async def submit(session: Session, token: str, request: Json, only_with_room: bool = False) -> Json | None:
     """Repeating it with the same token gives the same lease."""
-    if not re.fullmatch(r"[0-9a-f]{32}", token):
+    if not re.fullmatch(TOKEN, token):
         raise BadRequest("a token is 32 hexadecimal digits")
     wanted = _read_request(session, request)
     snapshot = await readiness.fitting(session.coordinator, wanted)
@@ -133,6 +134,7 @@ def _read_request(session: Session, request: Json) -> Request:
 
 def _admit(session: Session, token: str, request: Request, snapshot: Snapshot) -> Lease:
     caller, now = session.member(), time.time()
+    limits.check_queue(session.ledger, caller.account)
     request = replace(request, staged=tuple(name for name in session.fleet.pollers if name in request.staged))
     awaited = [_awaitable(session, label) for label in request.after]
     request = replace(request, after=tuple(dict.fromkeys(each.label for each in awaited)))

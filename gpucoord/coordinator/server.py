@@ -7,11 +7,12 @@ import json
 import logging
 import socket
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from gpucoord.coordinator import admin_ops, lease_ops, notice_ops, report_ops, request_ops, team_ops, watch_ops
 from gpucoord.coordinator.cycle import Coordinator
+from gpucoord.coordinator.limits import LONGEST_REQUEST, REQUEST_S
 from gpucoord.coordinator.session import Session
 from gpucoord.coordinator.team import Origin
 from gpucoord.model.errors import BadRequest, GpuError, Unreachable
@@ -19,9 +20,7 @@ from gpucoord.nodes.payload import host
 from gpucoord.nodes.payload.doorway import MOST_CALLS, TOO_MANY_CALLS
 from gpucoord.nodes.relay import LINK_LOST
 
-LONGEST_REQUEST = 65536
-REQUEST_S = 5  # for the first request to come, and for any to be finished once it is begun
-OPERATIONS: dict[str, Callable[..., Awaitable[object]]] = {
+OPERATIONS: dict[str, Callable[..., Coroutine[Any, Any, object]]] = {
     operation.__name__: operation
     for module in (lease_ops, request_ops, admin_ops, team_ops, notice_ops, watch_ops, report_ops)
     for operation in module.OPERATIONS
@@ -39,7 +38,7 @@ class Server:
         with contextlib.closing(server):
             async with asyncio.TaskGroup() as tasks:
                 while True:
-                    client, origin = await self._coordinator.relayed.get()
+                    client, origin = await self._coordinator.switchboard.relayed.get()
                     streams = await asyncio.open_unix_connection(sock=client, limit=LONGEST_REQUEST)
                     tasks.create_task(self._serve(origin, *streams))
 
@@ -112,7 +111,9 @@ async def _answer(session: Session, line: bytes) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return _refusal(session.unknown_request())
     try:
-        return {"result": await call}
+        with contextlib.closing(call):
+            session.coordinator.rates.count(session.origin, operation.__name__)
+            return {"result": await call}
     except GpuError as error:
         return _refusal(error)
     except Exception as error:  # one bad request must not end the coordinator

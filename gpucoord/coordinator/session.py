@@ -32,7 +32,7 @@ class Session:
     def close(self) -> None:
         self.team.invitations.pop(self.invitation or "", None)
         for lease_id in self._attended:
-            self.coordinator.desert(lease_id, self.will_return)
+            self.coordinator.attendance.desert(lease_id, self.will_return)
 
     def caller(self) -> Caller:
         """Worked out for each request, so that leaving, or an edit of `admins`, applies at once."""
@@ -72,7 +72,7 @@ class Session:
     def attend(self, lease: Lease) -> None:
         if lease.request.attended and not lease.ended and lease.id not in self._attended:
             self._attended.add(lease.id)
-            self.coordinator.attend(lease.id)
+            self.coordinator.attendance.attend(lease.id)
 
     def unknown_request(self) -> BadRequest:
         greeting = self.coordinator.greeting

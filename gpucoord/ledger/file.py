@@ -1,4 +1,4 @@
-"""Opening, writing and copying the ledger's file. One that is not ours to use is refused untouched."""
+"""Opening and writing the ledger's file. One that is not ours to use is refused untouched."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,7 @@ from pathlib import Path
 from sqlite_utils import Database
 
 from gpucoord.ledger.schema import APPLICATION_ID, migrations
-from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.model.errors import GpuError
 
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse", "9p", "afs")
 
@@ -22,9 +22,9 @@ def open_database(path: Path, host: str, take_over: bool = False) -> Iterator[Da
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+            check_usable(path, None if take_over else host)
+            stack.enter_context(sole_use(path))
             db = stack.enter_context(contextlib.closing(Database(path, execute_plugins=False)))
-            _check_usable(db, path, None if take_over else host)
-            fcntl.flock(stack.enter_context(open(f"{path}.lock", "w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             # WAL needs shared memory, which network file systems do not give.
             db.execute(f"PRAGMA journal_mode = {'TRUNCATE' if _is_on_network(path) else 'WAL'}")
             db.execute("PRAGMA synchronous = FULL")
@@ -33,13 +33,8 @@ def open_database(path: Path, host: str, take_over: bool = False) -> Iterator[Da
             with db.atomic():
                 db.execute("INSERT OR IGNORE INTO meta VALUES ('id', ?)", [secrets.token_hex(8)])
                 db.table("meta").upsert({"key": "host", "value": host}, pk="key")
-        except BlockingIOError:
-            raise GpuError(f"another coordinator has {path} open: stop it with `gpu serve --stop`") from None
         except (OSError, sqlite3.Error) as error:
-            raise GpuError(
-                f"cannot open the ledger {path}: {error}. Put a backup in its place, "
-                "or set `ledger` under [coordinator] to another file"
-            ) from None
+            raise unusable(path, error) from None
         yield db
 
 
@@ -58,7 +53,41 @@ def transaction(db: Database) -> Iterator[None]:
         raise GpuError(f"cannot write the ledger: {error}. Nothing was changed; check its disk") from None
 
 
-def _check_usable(db: Database, path: Path, host: str | None) -> None:
+@contextlib.contextmanager
+def sole_use(path: Path) -> Iterator[None]:
+    with open(f"{path}.lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise GpuError(f"another coordinator has {path} open: stop it with `gpu serve --stop`") from None
+        yield
+
+
+def unusable(path: Path, cause: object) -> GpuError:
+    return GpuError(
+        f"cannot open the ledger {path}: {cause}. Put a backup in its place with `gpu backup --restore FILE`, "
+        "or set `ledger` under [coordinator] to another file"
+    )
+
+
+def check_usable(path: Path, host: str | None) -> None:
+    """It only reads, unless a crash has left a write to undo. With no `host`, any host's ledger will do."""
+    with path.open("rb") as file:
+        uses_journal = file.read(19)[18:] == b"\x01"
+    if uses_journal and _size(f"{path}-wal"):  # SQLite would pour that into it
+        raise GpuError(f"{path}-wal is left from the ledger that {path.name} has replaced: move it and -shm away")
+    address = f"{path.resolve().as_uri()}?mode={'rw' if _size(f'{path}-journal') else 'ro'}"
+    with contextlib.closing(Database(sqlite3.connect(address, uri=True), execute_plugins=False)) as db:
+        _check_ours(db, path, host)
+        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(f"it is damaged ({verdict.splitlines()[-1]})")
+
+
+def _size(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
+def _check_ours(db: Database, path: Path, host: str | None) -> None:
     if db.table_names() in ([], [migrations.migrations_table]):
         return
     if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
@@ -80,24 +109,3 @@ def _is_on_network(path: Path) -> bool:
     types = {Path(point.replace(r"\040", " ")): kind for point, kind in mounts}
     kind = next((types[parent] for parent in path.resolve().parents if parent in types), "")
     return kind.startswith(NETWORK_FILE_SYSTEMS)
-
-
-def back_up(ledger: Path, target: Path, overwrite: bool) -> None:
-    """Write a consistent copy. It uses a connection of its own, so it may run in a thread."""
-    if target.is_dir():
-        raise BadRequest(f"{target} is a directory: name a file, as in {target / 'ledger.db'}")
-    if target.resolve() in [Path(f"{ledger.resolve()}{suffix}") for suffix in ("", "-wal", "-shm", "-journal")]:
-        raise BadRequest(f"{target} is the live ledger: name another file")
-    if target.exists() and not overwrite:
-        raise BadRequest(f"{target} exists: name another file, or replace it with --force")
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
-    try:
-        partial.touch(0o600)
-        try:
-            with contextlib.closing(sqlite3.connect(ledger)) as source:
-                source.execute("VACUUM INTO ?", [str(partial)])
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, sqlite3.Error) as error:
-        raise GpuError(f"cannot write {target}: {getattr(error, 'strerror', error)}. Choose another place") from None

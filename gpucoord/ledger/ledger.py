@@ -39,7 +39,12 @@ class KnownNode:
 class Ledger:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self.id: str = db.table("meta").get("id")["value"]
+        meta = dict(db.execute("SELECT key, value FROM meta"))
+        self.id: str = meta["id"]
+        self.copied_at = (
+            float(meta["copied_at"]) if "copied_at" in meta else None
+        )  # set in a backup, until it is caught up
+        self._delivered: list[tuple[int]] = []
         self.newest_id: int = db.execute("SELECT coalesce(max(id), 0) FROM leases").fetchone()[0]
         self.live = {lease.id: lease for lease in read_leases(self._db, "ended_at IS NULL ORDER BY id")}
         self.tallies = {lease.id: self._read_tally(lease) for lease in self.live.values() if lease.is_sweep}
@@ -84,6 +89,8 @@ class Ledger:
                 self._db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(span))
                 books.add(self._db, books.held(span) if span.lease_id else ())
             self.mail.write(letters)
+            self._db.conn.executemany("DELETE FROM outbox WHERE id = ?", self._delivered)
+        self._delivered.clear()
         self.outbox.update(orders)
         for change in changes:
             self._mirror(change.lease)
@@ -103,10 +110,20 @@ class Ledger:
         ]
 
     def delivered(self, order_id: int) -> None:
+        """Its row goes with a later write. A crash before that has the order repeated, which is harmless."""
         self.outbox.pop(order_id, None)
-        # Should this fail, the order is repeated after a restart, which is harmless.
-        with contextlib.suppress(GpuError), transaction(self._db):
-            self._db.execute("DELETE FROM outbox WHERE id = ?", [order_id])
+        self._delivered.append((order_id,))
+
+    def clear_delivered(self) -> None:
+        with contextlib.suppress(GpuError):
+            if self._delivered:
+                self.commit((), 0)
+
+    def finish_restore(self, now: float) -> None:
+        with transaction(self._db):
+            self._db.execute("DELETE FROM meta WHERE key = 'copied_at'")
+            self._log(now, "restored", None, None, None)
+        self.copied_at = None
 
     def remember_node(self, node: KnownNode) -> None:
         row = {

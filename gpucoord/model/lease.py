@@ -225,6 +225,13 @@ class Lease(_WithCache):
             expires_at=self.booked_until or (None if self.request.time_s is None else now + self.request.time_s),
         )
 
+    def found(self, gpus: tuple[Slot, ...], attempt: int, at: float) -> Self:
+        """As a node has it, which knows of a later start than a restored ledger does."""
+        as_new: dict[str, Any] = dict.fromkeys(OF_ONE_START)
+        expires_at = self.booked_until or (None if self.request.time_s is None else at + self.request.time_s)
+        as_new |= {"gpus": gpus, "attempt": attempt, "started_at": at, "expires_at": expires_at}
+        return replace(self, state=State.STARTING, vacated=(), overtime=False, eligible_at=at, **as_new)
+
     def confirm_start(self) -> Self:
         if self.state is not State.STARTING:
             raise IllegalStep(f"lease {self.label} is {self.state}, not starting")

@@ -1,9 +1,10 @@
 """What the coordinator and a node's gate tell each other about a lease."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from gpucoord.model.checks import LONGEST_LABEL
+from gpucoord.model.checks import LONGEST_LABEL, TOKEN
 from gpucoord.model.lease import Lease, Outcome
 from gpucoord.model.text import printable
 
@@ -49,6 +50,52 @@ class Report:
             detail=_text(news.get("detail")),
             is_gone=news.get("is_gone") is True,
             code_changed=_text(news.get("code_changed")),
+        )
+
+
+@dataclass(frozen=True)
+class FoundRun:
+    """One start of a lease on one node, as a gate lists it after a restore."""
+
+    node: str
+    token: str
+    attempt: int
+    number: int  # its id, or its sweep's
+    member: int | None
+    rank: int
+    uuids: tuple[str, ...]
+    share_mib: int | None
+    is_shell: bool
+    user: str | None
+    started_at: float
+    ending: Report | None
+    account: str | None = None  # whose gate; None for the coordinator's own
+
+    @property
+    def order(self) -> tuple[bool, int]:
+        """Those that keep their ids come first, and then sweeps' members, which take the next."""
+        return self.member is not None, self.number
+
+    @classmethod
+    def from_gate(cls, node: str, run: dict[str, Any], now: float) -> Self:
+        number, _, member = str(run["id"]).partition(".")
+        token, attempt, uuids = str(run["token"]), int(run["attempt"]), tuple(dict.fromkeys(map(str, run["uuids"])))
+        share_mib, seconds_ago = int(run["share_mib"]), float(run["seconds_ago"])
+        if not (re.fullmatch(TOKEN, token) and 0 < attempt <= 10**6 and uuids and 0 <= share_mib <= 10**9):
+            raise ValueError("malformed run")
+        return cls(
+            node,
+            token,
+            attempt,
+            number=int(number),
+            member=int(member) if member else None,
+            rank=int(run["rank"]),
+            uuids=uuids,
+            share_mib=share_mib or None,
+            is_shell=bool(run["shell"]),
+            user=_text(run["user"]),
+            started_at=now - seconds_ago if 0 <= seconds_ago <= now else now,
+            ending=Report.from_gate(dict(run["ending"], token=token, attempt=attempt), now) if run["ending"] else None,
         )
 
 

@@ -75,7 +75,7 @@ class Node:
     detail: str | None = None
     has_tmux: bool = True
     team: Mapping[str, Access] = field(default_factory=dict)  # by account
-    age_s: float | None = None  # since its reading arrived
+    age_s: float | None = None  # since its reading was taken
     newest_lease_seen: int = 0  # the newest lease there was when that reading was asked for
     outdated: bool = False  # a lease on it has ended since then
     lagging: bool = False  # it is being slow with the next one

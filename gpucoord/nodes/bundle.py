@@ -6,6 +6,7 @@ import re
 import shlex
 from functools import cache
 
+from gpucoord.nodes.payload.host import BARE_PYTHON
 from gpucoord.nodes.payload.loader import PACKAGE
 
 RUN_OFTEN = ("supervisor", "errand")  # a node keeps these compiled
@@ -22,7 +23,7 @@ def script(program: str, *, on_channel: bool = True, **args: object) -> str:
 def python_command(python: str, program: str, script: bytes) -> list[str]:
     """Reads exactly the script, and leaves the rest of standard input to it. `program` is for `ps`."""
     read_and_run = f"import sys; exec(sys.stdin.buffer.read({len(script)}))"
-    return [python, "-I", "-S", "-X", "utf8", "-c", read_and_run, f"gpucoord-{program}"]
+    return [python, *BARE_PYTHON, "-c", read_and_run, f"gpucoord-{program}"]
 
 
 def shell_line(command: list[str]) -> str:
@@ -67,7 +68,8 @@ def pruned(library: str, user: str) -> str:
 
 
 def _source(name: str) -> str:
-    return _read(os.path.join(_PAYLOAD, f"{name}.py"))
+    """Without its imports from `typing`, which is slow to load and serves only annotations."""
+    return re.sub(r"(?m)^from typing import .*", "", _read(os.path.join(_PAYLOAD, f"{name}.py")))
 
 
 @cache  # also keeps a running coordinator on one version while the package is upgraded under it

@@ -8,16 +8,21 @@ from typing import Any, Protocol
 from gpucoord.model.checks import LONGEST_LABEL
 from gpucoord.model.errors import GpuError
 from gpucoord.model.lease import Outcome
-from gpucoord.model.orders import Order, Report
+from gpucoord.model.orders import FoundRun, Order, Report
 from gpucoord.model.text import printable
 from gpucoord.nodes.link import Program
+from gpucoord.nodes.payload.census import PAGE
 
 ORDER_RETRY_S = 5
+MOST_PAGES = 1000
+MALFORMED = (ValueError, TypeError, KeyError, OverflowError)
 
 
 class Dispatcher(Protocol):
     """What a courier needs of the coordinator. An `account` of None is the coordinator's own."""
 
+    def unrecorded_s(self, node: str, account: str | None) -> float | None: ...
+    def found(self, node: str, account: str | None, runs: list[FoundRun]) -> None: ...
     def watch_orders(self, node: str, account: str | None) -> list[Order]: ...
     def pending_orders(self, node: str, account: str | None) -> dict[int, Order]: ...
     def is_moot(self, order: Order) -> bool: ...
@@ -46,7 +51,20 @@ class Courier:
         # First, so that a start which the last link may have lost is settled before it could be repeated.
         for order in self._coordinator.watch_orders(*self._whose):
             await self._give(order)
+        if (seconds := self._coordinator.unrecorded_s(*self._whose)) is not None:
+            self._coordinator.found(*self._whose, await self._list_runs(seconds))
         tasks.create_task(self._give_orders())
+
+    async def _list_runs(self, seconds: float) -> list[FoundRun]:
+        """A gate that is too old to know the verb lists none."""
+        node, runs = self._whose[0], list[FoundRun]()
+        with contextlib.suppress(*MALFORMED):
+            for page in range(MOST_PAGES):
+                listed = (await self._ask(Order(node, "list", "", 0, {"seconds": seconds, "page": page})))["answer"]
+                runs += [FoundRun.from_gate(node, run, time.time()) for run in listed if run]
+                if len(listed) < PAGE:
+                    break
+        return runs
 
     async def _give_orders(self) -> None:
         while True:
@@ -69,6 +87,10 @@ class Courier:
 
     async def _give(self, order: Order) -> str | None:
         """Returns why it failed, if it did."""
+        answer = await self._ask(order)
+        return printable(str(answer["failed"])[:LONGEST_LABEL]) if "failed" in answer else None
+
+    async def _ask(self, order: Order) -> dict[str, Any]:
         args = dict(order.args)
         if "stop_at" in args:  # the node's clock may differ from ours
             stop_at = args.pop("stop_at")
@@ -76,10 +98,9 @@ class Courier:
         self._ordered = time.monotonic()
         try:
             self._gate.send(verb=order.verb, token=order.token, attempt=order.attempt, args=args)
-            answer = await self._answers.get()
+            return await self._answers.get()
         finally:
             self._ordered = None
-        return printable(str(answer["failed"])[:LONGEST_LABEL]) if "failed" in answer else None
 
     async def _hear(self) -> None:
         while True:
@@ -89,5 +110,5 @@ class Courier:
                     self._coordinator.report(*self._whose, Report.from_gate(dict(message["report"]), time.time()))
                 else:
                     self._answers.put_nowait(message)
-            except (ValueError, TypeError, KeyError, OverflowError, asyncio.QueueFull):
+            except (*MALFORMED, asyncio.QueueFull):
                 raise GpuError("the gate talks nonsense") from None

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import time
+from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -24,6 +25,7 @@ from gpucoord.nodes.relay import Relay
 
 LAGGING_S = 1.0
 SLOW_S = 3.0
+TRANSITS_REMEMBERED = 5
 log = logging.getLogger(__name__)
 
 
@@ -40,7 +42,7 @@ class Coordination(Dispatcher, Protocol):
 @dataclass(frozen=True)
 class Sample:
     reading: Reading
-    received: float  # on the monotonic clock
+    taken: float  # on the monotonic clock
     took_s: float
     newest_lease_seen: int
     endings_seen: int
@@ -143,6 +145,7 @@ class Poller:
                 tasks.create_task(self._poll(probe, readings))
 
     async def _poll(self, probe: Program, readings: asyncio.Queue[dict[str, Any]]) -> None:
+        transits = deque([0.0], maxlen=TRANSITS_REMEMBERED)
         while True:
             self._reread.clear()
             asked = self._asked = time.monotonic()
@@ -155,10 +158,12 @@ class Poller:
                 self._trouble = (NodeState.ERROR, answer["error"])
             else:
                 self._trouble = None
-                self.sample = Sample(Reading.from_json(answer["reading"]), time.monotonic(), _since(asked), *seen)
-            if (
-                is_urgent
-            ):  # any other can wait for the next tick: a cycle for each would grow with the square of the nodes
+                # One that a frozen link held up is as old as that. The link's usual delay does not count.
+                transits.append(max(0.0, _since(asked) - answer["took_s"]))
+                taken = time.monotonic() - (transits[-1] - min(transits))
+                self.sample = Sample(Reading.from_json(answer["reading"]), taken, _since(asked), *seen)
+            # Any other can wait for the next tick: a cycle for each would grow with the square of the nodes.
+            if is_urgent:
                 self._coordinator.wake()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self.settings.poll):

@@ -1,10 +1,7 @@
 """Running work outlives the coordinator and the links."""
 
 import os
-import shutil
 import signal
-import sqlite3
-from pathlib import Path
 
 from gpucoord.nodes.payload import host
 from tests.support.user import UNTIL_DONE
@@ -103,37 +100,6 @@ def test_a_new_boot_id_is_proof_that_a_lease_is_lost(cluster):
     record.write_text(record.read_text().replace(host.boot_id(), "0" * 36))
     cluster.restart_coordinator()
     assert cluster.reaches(lease, "lost")["reason"] == "the node rebooted"
-
-
-def test_a_backup_restores_and_repeated_ids_find_their_own_work(cluster):
-    kept = cluster.hold()
-    cluster.gpu("backup", "copy.db")
-    assert "--force" in cluster.gpu("backup", "copy.db", code=2).stderr
-    ledger = Path(cluster.status()["coordinator"]["ledger"])
-    assert "live ledger" in cluster.gpu("backup", "--force", str(ledger), code=2).stderr
-    assert "cannot write" in cluster.gpu("backup", "no/such/dir.db", code=1).stderr
-    forgotten = cluster.detach("run", "--", "sh", "-c", "echo old; exec sleep 600")
-
-    cluster.gpu("serve", "--stop")
-    shutil.copy(cluster.project / "copy.db", ledger)
-    cluster.restart_coordinator()
-    assert cluster.gpu("run", "--", "echo", "new").stdout == "new\n"
-    assert cluster.gpu("logs", forgotten).stdout == "new\n"
-    assert f"gpu-{forgotten}" in cluster.tmux("n1", "ls", "-F", "#S").split()
-    cluster.finish()
-    cluster.gpu("wait", kept)
-
-
-def test_a_ledger_from_another_host_needs_to_be_taken_over(cluster):
-    ledger = cluster.status()["coordinator"]["ledger"]
-    cluster.gpu("serve", "--stop")
-    db = sqlite3.connect(ledger)
-    with db:
-        db.execute("UPDATE meta SET value = 'elsewhere' WHERE key = 'host'")
-    db.close()
-    assert "belongs to the coordinator on elsewhere" in cluster.gpu("serve", "-d", code=1).stderr
-    cluster.gpu("serve", "-d", "--take-over")
-    assert "already manages" in cluster.gpu("serve", code=1).stderr
 
 
 def test_a_node_does_not_start_its_own_coordinator_while_the_real_one_is_away(cluster):

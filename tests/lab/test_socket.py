@@ -2,14 +2,19 @@
 
 import contextlib
 import json
+import os
 import socket
 import threading
 
 import pytest
 
-from gpucoord.coordinator.server import LONGEST_REQUEST
+from gpucoord.coordinator.limits import BURST, LONGEST_REQUEST, MOST_WAITING
+from gpucoord.ledger.file import open_database
+from gpucoord.ledger.ledger import Ledger
+from gpucoord.model.orders import Change
 from gpucoord.nodes.payload import host
 from gpucoord.nodes.payload.doorway import MOST_CALLS
+from tests.support.builders import queued
 from tests.support.waiting import eventually
 
 
@@ -109,3 +114,29 @@ def test_an_account_has_only_so_many_connections(call):
     assert "connections open" in caller.greeting["error"]
     callers[0].close()
     eventually(lambda: "address" in call().greeting)
+
+
+def test_a_runaway_script_is_slowed_and_can_still_release(cluster):
+    lease, name = cluster.hold(), host.socket_name(cluster.env["GPUCOORD_CLUSTER"])
+    with contextlib.closing(Caller(name)) as caller:
+        served = 0
+        while "result" in (refusal := caller.ask(op="hooks")):
+            served += 1
+        assert (served >= BURST - 20, refusal["code"]) == (True, 69)
+        assert "times a second" in refusal["error"]
+        assert "result" in caller.ask(op="release", lease=lease)
+        assert cluster.gpu("status", env=cluster.nodes["n2"].env).stdout
+        eventually(lambda: "result" in caller.ask(op="hooks"))
+
+
+def test_the_queue_has_an_end(lab):
+    lab.boot(n1=1).configure()
+    with open_database(lab.ledger_path, socket.gethostname()) as db:
+        me = host.user_name(os.getuid())
+        waiting = (queued(number, account=me, gpus=2) for number in range(1, MOST_WAITING + 1))
+        Ledger(db).commit([Change(lease, "submitted") for lease in waiting], 0)
+    lab.hatch_coordinator()
+    assert f"{MOST_WAITING:,} requests waiting" in lab.gpu("run", "-d", "true", code=75).stderr
+    assert not lab.job_files()
+    lab.gpu("release", "2")
+    lab.gpu("run", "true")

@@ -70,9 +70,8 @@ class Promises:
         """Once all is quiet: what was acknowledged is on record, and the record is what happened."""
         world, rows = self._world, self._world.disk.execute(JOBS).fetchall()
         assert {token for token, job in world.jobs.items() if job.is_acknowledged} <= {row[0] for row in rows}
-        assert not [
-            token for node in world.nodes.values() for token in node.job_files if world.jobs[token].is_acknowledged
-        ]
+        left = [token for node in world.nodes.values() for token in node.job_files if world.jobs[token].is_acknowledged]
+        assert not left, "job files are left, with their secrets"
         for token, submitted_as, state, exit_code, reason in rows:
             job, runs = world.jobs[submitted_as], [run for _, run in self.runs(token)]
             if job.request.members and token == submitted_as:

@@ -140,3 +140,7 @@ def test_gres_as_several_versions_write_it(text, found):
 def test_lists_of_hosts():
     names = ["n08", "n09", "n10", "n7", "big", "r1x1", "r1x2", "r2x1", "r2x2"]
     assert notation.hosts("n[08-10,7],big,r[1-2]x[1-2]") == names
+
+
+def test_a_limit_is_announced_as_slurm_rounds_it(on_slurm):
+    assert "for 1m, then it is stopped" in on_slurm.gpu("run", "-t", "10s", "true").stderr

@@ -1,15 +1,21 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from gpucoord.client.connection import Connection
+from gpucoord.client.line import Line
 from gpucoord.demo import driver
 from gpucoord.demo.lab import Lab
-from gpucoord.nodes.payload import procs
+from gpucoord.model.errors import GpuError
+from gpucoord.nodes.payload import host, procs
+from tests.support.incubator import hatch
 from tests.support.user import User
+from tests.support.waiting import eventually
 
 
 class Cluster(Lab, User):
@@ -18,7 +24,7 @@ class Cluster(Lab, User):
     def __init__(self, python, nvml):
         super().__init__(python)
         self._nvml = nvml
-        self.children = []
+        self.children, self._coordinators = [], []
 
     def login_env(self, name, home):
         return super().login_env(name, home) | {"LD_LIBRARY_PATH": self._nvml, "LANG": "C.UTF-8", "TERM": "screen"}
@@ -46,8 +52,33 @@ class Cluster(Lab, User):
 
     def serve(self, **settings):
         self.configure(**settings)
-        self.restart_coordinator()
+        self.hatch_coordinator()
+        eventually(lambda: all(node["state"] != "connecting" for node in self.status()["nodes"]), self.status)
         return self
+
+    def hatch_coordinator(self):
+        """Returns its process, once it listens."""
+        self._coordinators.append(process := hatch(self.env))
+        eventually(lambda: self.ask("routes") is not None or not process.is_alive())
+        return process
+
+    def ask(self, op, **arguments):
+        """What a `gpu` command would be told, at a fiftieth of its cost. None where that is a refusal, or nobody."""
+        with contextlib.suppress(GpuError, OSError), socket.socket(socket.AF_UNIX) as end:
+            end.connect(host.socket_name(self.env["GPUCOORD_CLUSTER"]))
+            with Connection(Line(end)) as connection:
+                return connection.call(op, **arguments)
+        return None
+
+    def status(self):
+        return self.ask("status") or super().status()
+
+    def state_of(self, lease_id):
+        return (
+            tracking["lease"]["state"]
+            if (tracking := self.ask("track", lease=lease_id))
+            else super().state_of(lease_id)
+        )
 
     def work_by_hand(self, node, index, mib=5000, kind="C", name="python", **options):
         process = self.spawn("sleep", "600", **options)
@@ -93,6 +124,10 @@ class Cluster(Lab, User):
     def state_dir(self, node):
         return self.nodes[node].home / ".local/state/gpucoord"
 
+    @property
+    def ledger_path(self):
+        return Path(self.env["HOME"], ".local/state/gpucoord", f"ledger-{self.env['GPUCOORD_CLUSTER']}.db")
+
     def job_files(self):
         return [path for node in self.nodes for path in self.state_dir(node).glob("jobs/*")]
 
@@ -106,6 +141,9 @@ class Cluster(Lab, User):
 
     def close(self):
         logs = "".join(path.read_text() for path in self.root.glob("**/coordinator*.log"))
+        for process in self._coordinators:
+            process.kill()
+            process.join()
         super().close()
         for process in self.children:
             with process:

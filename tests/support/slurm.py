@@ -50,10 +50,6 @@ class Slurm:
     def log(self):
         return (self.folder / "daemons.log").read_text(errors="replace")[-3000:]
 
-    def requests(self):
-        """How many questions about jobs and nodes the controller has been asked."""
-        return sum(map(int, re.findall(r"REQUEST_\w*(?:JOB|NODE)\w*_INFO\w* .*?count:(\d+)", self.run("sdiag").stdout)))
-
     def _start(self, *words, env=None, **streams):
         with (self.folder / "daemons.log").open("a") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "cwd": self.folder} | streams
@@ -122,16 +118,6 @@ class Slurm:
         self._start("slurmctld", "-D")
         for name in self._lab.nodes:
             (self.folder / name / "spool").mkdir(parents=True)
-            apart = (
-                "unshare",
-                "--mount",
-                "--pid",
-                "--fork",
-                "--mount-proc",
-                "sh",
-                "-c",
-                AS_A_NODE,
-                str(self.folder / name),
-            )
-            self._start(*apart, "slurmd", "-D", "-N", name)
+            apart = ("unshare", "--mount", "--pid", "--fork", "--mount-proc")
+            self._start(*apart, "sh", "-c", AS_A_NODE, str(self.folder / name), "slurmd", "-D", "-N", name)
         self._await(lambda: self.run("sinfo", "-hN", "-o", "%T").stdout.split() == ["idle"] * len(self._lab.nodes))

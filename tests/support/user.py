@@ -77,8 +77,12 @@ class User:
         path = self.project / name
         return eventually(lambda: path.exists() and path.read_text().strip(), lambda: f"{name} being written")
 
+    def state_of(self, lease_id):
+        return self.lease(lease_id)["state"]
+
     def reaches(self, lease_id, state):
-        return eventually(lambda: (it := self.lease(lease_id))["state"] == state and it, lambda: self.lease(lease_id))
+        eventually(lambda: self.state_of(lease_id) == state, lambda: self.lease(lease_id))
+        return self.lease(lease_id)
 
     def node_reaches(self, name, state):
         return eventually(lambda: (it := self.node(name))["state"] == state and it, lambda: self.node(name))

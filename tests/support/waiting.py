@@ -10,10 +10,11 @@ PATIENCE_S = 40
 
 def eventually(condition, describe=None):
     """The condition's first true value."""
-    deadline = time.monotonic() + PATIENCE_S
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"it never happened: {describe() if describe else condition}"
-        time.sleep(0.03)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE_S, f"it never happened: {describe() if describe else condition}"
+        time.sleep(min(0.02 + waited / 3, 0.4))  # asking costs the cores that the answer needs
     return value
 
 

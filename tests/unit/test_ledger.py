@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from gpucoord.config.read import parse
 from gpucoord.coordinator.sorting import inbox
+from gpucoord.ledger.copies import back_up
 from gpucoord.ledger.file import open_database
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.errors import GpuError
@@ -197,3 +198,28 @@ def test_a_ledger_with_workloads_opens_whole(path):
         assert (dict(+ledger.tally(sweep).counts), ledger.tally(sweep).unmade) == ({"failed": 1, "running": 1}, 8)
         assert (member.label, member.request.share_mib, member.part) == ("1.1", 10240, 0.125)
         assert (ranks.nodes, ranks.vacated, ranks.setback, ranks.exit_code) == (("n1", "n2"), ("n1",), "exited", 3)
+
+
+def test_damage_deep_in_the_file_is_found_and_left_as_it_is(path):
+    with open_database(path, "here") as db:
+        Ledger(db).commit(
+            [Change(queued(number).end(State.RELEASED, 0, None), "released") for number in range(1, 400)], 0
+        )
+    sound = path.read_bytes()
+    for damaged in (sound[:-9000], sound[:-20480] + bytes(4096) + sound[-16384:]):
+        path.write_bytes(damaged)
+        with pytest.raises(GpuError, match="gpu backup --restore"), open_database(path, "here"):
+            pass
+        assert path.read_bytes() == damaged
+
+
+def test_a_backup_that_is_copied_beside_the_log_of_a_killed_ledger_is_not_mixed_with_it(path):
+    with open_database(path, "here") as db:
+        back_up(path, path.with_name("copy"), overwrite=False)
+        Ledger(db).commit([Change(queued(1), "submitted")], 0)
+        log = Path(f"{path}-wal").read_bytes()
+    path.write_bytes(copy := path.with_name("copy").read_bytes())
+    Path(f"{path}-wal").write_bytes(log)
+    with pytest.raises(GpuError, match="-wal is left"), open_database(path, "here"):
+        pass
+    assert path.read_bytes() == copy

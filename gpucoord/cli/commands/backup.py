@@ -1,29 +1,48 @@
-"""Copy the live ledger to a file, on the coordinator's machine.
+"""Copy the live ledger to a file, or put such a copy in its place.
 
-To restore it: stop the coordinator, delete the ledger with its -wal and -shm
-files, put the copy in its place, and start the coordinator.
+Both are done on the coordinator's machine. To restore, stop the coordinator
+first. The ledger that was there is kept, under another name. When it starts
+again it asks the nodes what has run since the copy was made.
 
 Examples:
   gpu backup ledger-$(date +%F).db
+  gpu backup --restore ledger-2027-03-01.db
 """
 
 import argparse
 import os
+from pathlib import Path
 
 from gpucoord.cli.inbox import connect_and_tell
 from gpucoord.cli.terminal import say
 from gpucoord.client.connection import refuse_on_slurm
+from gpucoord.config.paths import config_path, ledger_path
+from gpucoord.config.read import load
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="where to write the copy")
-    parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
+    parser.add_argument("file", metavar="FILE", help="the copy")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--force", action="store_true", help="replace FILE if it exists")
+    how.add_argument("--restore", action="store_true", help="make FILE the ledger")
 
 
 def run(args: argparse.Namespace) -> None:
     refuse_on_slurm("backup")
     path = os.path.abspath(args.file)
+    if args.restore:
+        _restore(Path(path))
+        return
     with connect_and_tell() as connection:
         connection.require_same_machine()
         connection.call("backup", None, path=path, overwrite=args.force)
     say(f"wrote {path}")
+
+
+def _restore(copy: Path) -> None:
+    from gpucoord.ledger.copies import restore  # loads sqlite-utils
+
+    ledger = ledger_path(load(config_path()))
+    if aside := restore(copy, ledger):
+        say(f"the ledger that was there is now {aside}")
+    say(f"restored {ledger}. Next: `gpu serve -d`, with --take-over if the copy is from another host")

@@ -24,7 +24,7 @@ from .joblog import LogWriter
 CHUNK = 65536
 PANE_BACKLOG = 4 * CHUNK
 CLIENT_DUE_S = 60
-TERMINAL_REPLY = re.compile(rb"\x1b\[[?>]?[\d;]*(?:[Rcnt]|\$y)|\x1b[\]P].*?(?:\x07|\x1b\\)")
+TERMINAL_REPLY = rb"\x1b\[[?>]?[\d;]*(?:[Rcnt]|\$y)|\x1b[\]P].*?(?:\x07|\x1b\\)"
 
 
 class Console:
@@ -118,7 +118,7 @@ class Console:
             self.lose_pane()
         elif keys:
             if self._driver or self._driver_due:
-                keys = TERMINAL_REPLY.sub(b"", keys)  # the client's terminal answers the command's queries
+                keys = re.sub(TERMINAL_REPLY, b"", keys)  # the client's terminal answers the command's queries
             if self._child.input == self._child.terminal:
                 self._to_child += keys
             else:

@@ -141,12 +141,11 @@ def find(node: str, lease: str | None) -> dict[str, Any]:
         run = Run(os.path.dirname(path))
         record = run.read("lease.json")
         if record and lease in (None, str(record["id"])):
-            token, _, rest = os.path.basename(run.directory).partition(".")
-            its_node, _, attempt = rest.rpartition(".")
+            token, its_node, attempt = run.key
             is_here = record.get("host") in (None, socket.gethostname())
             found = {"id": record["id"], "shell": record["shell"], "user": record.get("user"), "is_here": is_here}
             found["rank"] = record.get("rank", 0)
-            found.update(token=token, node=its_node, attempt=int(attempt), at=os.path.getmtime(run.path("lease.json")))
+            found.update(token=token, node=its_node, attempt=attempt, at=os.path.getmtime(run.path("lease.json")))
             runs.append(dict(found, is_live=is_here and not run.is_over and bool(run.live_windows())))
     return {"runs": runs}
 

@@ -99,6 +99,13 @@ class Run:
     def of(cls, token: str, node: str, attempt: int) -> Run:
         return cls(os.path.join(host.state_dir(), "runs", f"{_key(token, node)}.{attempt:d}"))
 
+    @property
+    def key(self) -> tuple[str, str, int]:
+        """Its token, node and attempt."""
+        token, _, rest = os.path.basename(self.directory).partition(".")
+        node, _, attempt = rest.rpartition(".")
+        return token, node, int(attempt)
+
     def path(self, name: str) -> str:
         return os.path.join(self.directory, name)
 

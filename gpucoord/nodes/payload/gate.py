@@ -14,7 +14,7 @@ import sys
 import time
 from typing import Any
 
-from . import files, grid, host, notice, preflight, recipes, tmux, variables, wire
+from . import census, files, grid, host, notice, preflight, recipes, tmux, variables, wire
 from .files import Run
 from .watch import HolderWatch, SessionWatch, Watch
 
@@ -33,6 +33,8 @@ class Gate:
     def obey(self, verb: str, token: str, attempt: int, args: dict[str, Any]) -> object:
         if verb == "ensure_tmux":  # for `gpu join` to see whether it is the same server at the next login
             return tmux.ensure_server()
+        if verb == "list":
+            return census.runs_since(self.node, float(args["seconds"]), int(args["page"]))
         run = Run.of(token, self.node, attempt)
         if verb == "start":
             self.watches[token, attempt] = self._start(run, token, attempt, **args)
@@ -107,15 +109,7 @@ class Gate:
             session = tmux.unused_session_name(f"gpu-{label.replace('.', '_')}", token[:6])
             run.write("lease.json", record)
             run.write("orders.json", orders)
-            command = [
-                sys.executable,
-                "-I",
-                "-S",
-                "-X",
-                "utf8",
-                files.install("supervisor", self._supervisor),
-                run.directory,
-            ]
+            command = [sys.executable, *host.BARE_PYTHON, files.install("supervisor", self._supervisor), run.directory]
             tmux.open_session(session, [*command, files.MAIN], command)
         except (OSError, tmux.TmuxError) as error:
             return SessionWatch(run, failure=f"could not start on {self.node}: {error}")
@@ -184,7 +178,15 @@ def serve(gate: Gate, **more_facts: object) -> None:
             for order in lines.feed(chunk):
                 try:
                     answer = gate.obey(**order)
-                except (OSError, ValueError, TypeError, KeyError, tmux.TmuxError) as error:
+                except (
+                    OSError,
+                    ValueError,
+                    TypeError,
+                    LookupError,
+                    ArithmeticError,
+                    AttributeError,
+                    tmux.TmuxError,
+                ) as error:
                     wire.send(failed=f"could not {order.get('verb')}: {error}")
                 else:
                     wire.send(done=True, answer=answer)

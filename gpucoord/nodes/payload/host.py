@@ -7,6 +7,8 @@ import pwd
 import socket
 import struct
 
+BARE_PYTHON = ("-I", "-S", "-X", "utf8")  # flags: nothing of the user's own set-up, and the same bytes in any locale
+
 
 def state_dir() -> str:
     base = os.environ.get("XDG_STATE_HOME", "")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
+import signal
 import socket
 import time
 
@@ -52,16 +54,26 @@ def changed_code(directory: str, command: list[str], since: float) -> str | None
 
 
 def _code_in_git(directory: str) -> list[str]:
-    import subprocess  # as for shutil
-
-    try:
-        listing = subprocess.run(
-            ["git", "-C", directory, "ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard", ":/"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=PATIENCE_S,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    entries = os.fsdecode(listing.stdout).split("\0")[:-1]  # a letter, which is ? if it is not tracked, and a path
+    words = ["git", "-C", directory, "ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard", ":/"]
+    listing = _output_of(words)
+    entries = os.fsdecode(listing).split("\0")[:-1]  # a letter, which is ? if it is not tracked, and a path
     return [entry[2:] for entry in entries if entry[0] != "?" or entry.endswith(CODE)]
+
+
+def _output_of(words: list[str]) -> bytes:
+    """As much as comes in time. `subprocess` takes as long to import as git does to run."""
+    ours, theirs = os.pipe()
+    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 2)]
+    with open(ours, "rb", buffering=0) as pipe:
+        try:
+            pid = os.posix_spawnp(words[0], words, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 1), *quiet])
+        except OSError:
+            return b""
+        finally:
+            os.close(theirs)
+        output, deadline = bytearray(), time.monotonic() + PATIENCE_S
+        while select.select([pipe], [], [], max(0, deadline - time.monotonic()))[0] and (chunk := pipe.read(65536)):
+            output += chunk
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    return bytes(output)

@@ -8,6 +8,7 @@ import queue
 import select
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -96,7 +97,7 @@ def _only_reader(name: str) -> Iterator[int]:
 
 def _answer(requests: queue.Queue[dict[str, Any]], reader: Reader, doorway: Doorway, lock_name: str) -> None:
     while True:
-        request = requests.get()
+        request, began = requests.get(), time.monotonic()
         try:
             rival = doorway.claim()
             if rival:
@@ -110,7 +111,7 @@ def _answer(requests: queue.Queue[dict[str, Any]], reader: Reader, doorway: Door
         except Exception as error:  # whatever it was, the coordinator must hear that there is no reading
             wire.send(error=str(error) if isinstance(error, DriverError) else f"the probe failed: {error!r}")
         else:
-            wire.send(**answer)
+            wire.send(**answer, took_s=time.monotonic() - began)
         requests.task_done()
 
 

@@ -26,7 +26,7 @@ def submit(
 ) -> dict[str, Any]:
     folder = _folder()
     files.make_private_dir(folder)
-    start = [python, "-I", "-S", "-X", "utf8", files.install("starter", starter), host.state_dir(), token, node]
+    start = [python, *host.BARE_PYTHON, files.install("starter", starter), host.state_dir(), token, node]
     on_each_node = ["srun", "--ntasks-per-node=1", "--kill-on-bad-exit=1"] * (ranks > 1)
     output = os.path.join(folder.replace("%", "%%"), "%j.out")
     result = subprocess.run(

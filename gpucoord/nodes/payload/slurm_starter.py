@@ -12,7 +12,7 @@ import sys
 import time
 from typing import Any
 
-from . import files, grid, tmux, variables
+from . import files, grid, host, tmux, variables
 from .files import MAIN, Run
 from .watch import SessionWatch
 
@@ -38,9 +38,7 @@ def main(supervisor: str) -> None:
         run.ask_to_stop("stopped", signal.SIGTERM)
 
     signal.signal(signal.SIGTERM, stop)
-    news = _see_through(
-        run, record, [sys.executable, "-I", "-S", "-X", "utf8", files.install("supervisor", supervisor)]
-    )
+    news = _see_through(run, record, [sys.executable, *host.BARE_PYTHON, files.install("supervisor", supervisor)])
     if news["outcome"] == "stopped" and not asked_by_slurm:  # by its `gpu run`, and Slurm should record that
         subprocess.run(["scancel", record["slurm_id"]])
     if news["outcome"] in ("broken", "lost"):

@@ -50,9 +50,7 @@ class SessionWatch(Watch):
         self._lost_at = 0.0
 
     def check(self) -> dict[str, Any] | None:
-        if self.line:
-            self.line.close()
-            self.line = None
+        self.close()
         main = self._run.read(f"{MAIN}.window")
         if main is None:
             if self._told_running:
@@ -69,6 +67,11 @@ class SessionWatch(Watch):
         self.poll_s = Watch.poll_s if self._told_running else self.poll_s
         was_told, self._told_running = self._told_running, True
         return None if was_told else {"outcome": "running", "code_changed": main.get("code_changed")}
+
+    def close(self) -> None:
+        if self.line:
+            self.line.close()
+            self.line = None
 
     def _bar_start(self) -> bool:
         """Take the main window's place, so that a supervisor which comes late starts nothing."""
@@ -104,10 +107,8 @@ class SessionWatch(Watch):
 
     def _loss(self, rebooted: bool) -> dict[str, Any] | None:
         """None while what a dead supervisor left behind may yet go, of the hang-up."""
-        run, news = (
-            self._run,
-            {"outcome": "lost", "detail": "the node rebooted" if rebooted else "its supervisor was killed"},
-        )
+        run = self._run
+        news = {"outcome": "lost", "detail": "the node rebooted" if rebooted else "its supervisor was killed"}
         with contextlib.suppress(OSError, ValueError, KeyError):
             if (files.read_json((run.read("lease.json") or {})["job"]) or {}).get("restart"):
                 self._lost_at = self._lost_at or time.monotonic()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
 import json
 import os
 import select
 import struct
-import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,7 +18,7 @@ TERMINAL, STDOUT, STDERR, EXIT = b"t", b"o", b"e", b"x"
 FOLLOW, INPUT, END_OF_INPUT, RESIZE = b"f", b"i", b"z", b"w"
 
 _HEADER = struct.Struct("!cI")
-_sending = threading.Lock()
+_sending = _thread.allocate_lock()  # a supervisor has no use for `threading`
 
 
 def write_all(fd: int, data: bytes) -> None:

@@ -1,0 +1,89 @@
+"""What pollers and couriers ask of the coordinator, and what they tell it."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from gpucoord.coordinator.fleet import Fleet
+from gpucoord.coordinator.live_config import LiveConfig
+from gpucoord.coordinator.recovery import Recovery
+from gpucoord.coordinator.team import Origin, Team
+from gpucoord.ledger.ledger import Ledger
+from gpucoord.model.lease import Lease, Outcome
+from gpucoord.model.orders import FoundRun, Order, Report
+from gpucoord.policy import steps
+
+
+class Switchboard:
+    def __init__(self, ledger: Ledger, config: LiveConfig, greeting: dict[str, Any]) -> None:
+        self._ledger, self.greeting = ledger, greeting
+        self.fleet = Fleet(ledger, self)
+        self.team = Team(ledger, config, self.fleet, greeting["address"])
+        self.recovery = Recovery(ledger, self.team)
+        self.reports: dict[str, Report] = {}  # the latest, by `Lease.report_key`
+        self.relayed: asyncio.Queue[tuple[socket.socket, Origin]] = asyncio.Queue()  # clients, for the server
+        self.woken = asyncio.Event()
+
+    def admit(self, node: str, client: socket.socket, login: str) -> None:
+        self.relayed.put_nowait((client, Origin(login, node)))
+
+    def wake(self) -> None:
+        self.woken.set()
+
+    def newest_lease(self) -> int:
+        return self._ledger.newest_id
+
+    def is_drained(self, node: str) -> bool:
+        return bool(self._ledger.drains.get(node))
+
+    def unrecorded_s(self, node: str, account: str | None) -> float | None:
+        return self.recovery.unrecorded_s(node, account)
+
+    def found(self, node: str, account: str | None, runs: list[FoundRun]) -> None:
+        self.recovery.note(node, account, runs)
+        self.wake()
+
+    def watch_orders(self, node: str, account: str | None) -> list[Order]:
+        orders = (order for lease in self._leases_at(node, account) for order in steps.watch_orders(lease))
+        return [order for order in orders if order.node == node]
+
+    def pending_orders(self, node: str, account: str | None) -> dict[int, Order]:
+        return {
+            order_id: order
+            for order_id, order in self._ledger.outbox.items()
+            if order.node == node and self.team.gate_of(order.account, node) == account
+        }
+
+    def is_moot(self, order: Order) -> bool:
+        """A start whose GPUs have been given back since, and may be somebody else's."""
+        starts = ((lease.token, lease.attempt) for lease in self._ledger.live.values() if lease.holding)
+        return order.verb == "start" and (order.token, order.attempt) not in starts
+
+    def order_done(self, order_id: int) -> None:
+        self._ledger.delivered(order_id)
+        self.wake()
+
+    def report(self, node: str, account: str | None, report: Report) -> None:
+        """A gate speaks only for its own account's leases, on its own node. An ending is not taken back."""
+        for lease in self._leases_at(node, account):
+            if (report.token, report.attempt) == (lease.token, lease.attempt):
+                known = self.reports.get(lease.report_key(node))
+                if not (report.outcome is Outcome.RUNNING and known and known.attempt == report.attempt):
+                    self.reports[lease.report_key(node)] = report
+                    self.wake()
+
+    def report_for_silent_gates(self, trouble: Callable[[str | None, str], object], now: float) -> None:
+        """A reboot is proof enough, where a teammate's gate cannot be asked how the lease ended."""
+        live = self._ledger.live
+        self.fleet.before_reboot = {each for each in self.fleet.before_reboot if each[0] in live}
+        for lease_id, attempt, node in self.fleet.before_reboot:
+            lease = live[lease_id]
+            # Only its gate can clear the way for a restart.
+            if lease.attempt == attempt and not lease.request.restart and trouble(lease.runs_as, node):
+                lost = Report(lease.token, attempt, Outcome.LOST, now, detail="the node rebooted")
+                self.reports[lease.report_key(node)] = lost
+
+    def _leases_at(self, node: str, account: str | None) -> list[Lease]:
+        here = (lease for lease in self._ledger.live.values() if lease.holding and node in lease.nodes)
+        return [lease for lease in here if self.team.gate_of(lease.runs_as, node) == account]
