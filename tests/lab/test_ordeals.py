@@ -58,7 +58,9 @@ def test_a_sweep_outlives_cut_and_frozen_links_a_wedged_driver_and_a_killed_tmux
 
     def let_ten_go(tens):
         (cluster.project / f"go.{tens}").touch()
-        eventually(lambda: f"{sweep}.{tens * 10 + 10}" in jobs_that_ran(cluster), lambda: cluster.gpu().stdout)
+        # Any of the next ten: while one waits for the reading of a sick node, others may pass it.
+        following = {f"{sweep}.{tens * 10 + 10 + ones}" for ones in range(10)}
+        eventually(lambda: following & set(jobs_that_ran(cluster)), lambda: cluster.gpu().stdout)
 
     cluster.reaches(f"{sweep}.6", "running")
     cluster.signal_sshd("n2", signal.SIGSTOP)

@@ -67,7 +67,7 @@ def forget_orders_in_a_crash(monkeypatch):
     [
         (grant_on_any_reading, "over work that began"),
         (take_silence_for_loss, "is lost"),
-        (resubmit_what_seems_not_to_have_started, "runs twice|its job runs on|started before"),
+        (resubmit_what_seems_not_to_have_started, "runs twice|two jobs have|its job runs on|started before"),
         (forget_orders_in_a_crash, "job files are left|never finished"),
     ],
 )
