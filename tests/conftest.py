@@ -15,6 +15,7 @@ from tests.support.nvml import build_nvml
 from tests.support.site import Site
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
+settings.register_profile("deep", derandomize=False, max_examples=10_000, parent=settings.get_profile("seeded"))
 settings.load_profile("seeded")
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from gpucoord.ledger.ledger import Ledger
+from gpucoord.model.checks import LABEL
 from gpucoord.model.errors import BadRequest
 from gpucoord.model.lease import Lease
 from gpucoord.model.orders import Change
@@ -15,7 +16,7 @@ UNMADE = 0  # the ledger's id for a member that is not in it yet
 
 
 def find(ledger: Ledger, label: str) -> Lease:
-    match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,9}))?", label)
+    match = re.fullmatch(LABEL, label)
     lease = ledger.lease(int(match[1])) if match else None
     if match is None or lease is None or lease.sweep:
         raise BadRequest(f"there is no lease {excerpt(label)!r}: `gpu status` and `gpu history` list them")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 LONGEST_LABEL = 500
 MOST_AWAITED = 1000
+LABEL = r"([0-9]{1,18})(?:\.([0-9]{1,9}))?"  # a lease's id, or a sweep's and a member's number
 TOKEN = r"[0-9a-f]{32}"
 HOLDER = r"[0-9a-f-]+:[0-9]{1,9}:[0-9]{1,20}"
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from gpucoord.model.checks import LONGEST_LABEL, TOKEN
+from gpucoord.model.checks import LABEL, LONGEST_LABEL, TOKEN
 from gpucoord.model.lease import Lease, Outcome
 from gpucoord.model.text import printable
 
@@ -39,12 +39,11 @@ class Report:
         codes = [news.get(key) for key in ("exit_code", "signal")]
         if any(code is not None and (type(code) is not int or not 0 <= code <= 255) for code in codes):
             raise ValueError("malformed exit code")
-        seconds_ago = float(news.get("seconds_ago", 0))
         return cls(
             str(news["token"]),
             int(news["attempt"]),
             Outcome(news["outcome"]),
-            now - seconds_ago if 0 <= seconds_ago <= now else now,
+            _moment(news.get("seconds_ago", 0), now),
             exit_code=codes[0],
             signal=codes[1],
             detail=_text(news.get("detail")),
@@ -78,25 +77,30 @@ class FoundRun:
 
     @classmethod
     def from_gate(cls, node: str, run: dict[str, Any], now: float) -> Self:
-        number, _, member = str(run["id"]).partition(".")
-        token, attempt, uuids = str(run["token"]), int(run["attempt"]), tuple(dict.fromkeys(map(str, run["uuids"])))
-        share_mib, seconds_ago = int(run["share_mib"]), float(run["seconds_ago"])
-        if not (re.fullmatch(TOKEN, token) and 0 < attempt <= 10**6 and uuids and 0 <= share_mib <= 10**9):
+        label, token = re.fullmatch(LABEL, str(run["id"])), str(run["token"])
+        attempt, rank, share_mib = (int(run[key]) for key in ("attempt", "rank", "share_mib"))
+        uuids = tuple(dict.fromkeys(printable(str(each)) for each in run["uuids"]))
+        is_in_range = 0 < attempt <= 10**6 and 0 <= rank <= 10**6 and 0 <= share_mib <= 10**9
+        if not (label and re.fullmatch(TOKEN, token) and uuids and is_in_range):
             raise ValueError("malformed run")
         return cls(
             node,
             token,
             attempt,
-            number=int(number),
-            member=int(member) if member else None,
-            rank=int(run["rank"]),
+            number=int(label[1]),
+            member=int(label[2]) if label[2] else None,
+            rank=rank,
             uuids=uuids,
             share_mib=share_mib or None,
             is_shell=bool(run["shell"]),
             user=_text(run["user"]),
-            started_at=now - seconds_ago if 0 <= seconds_ago <= now else now,
+            started_at=_moment(run["seconds_ago"], now),
             ending=Report.from_gate(dict(run["ending"], token=token, attempt=attempt), now) if run["ending"] else None,
         )
+
+
+def _moment(seconds_ago: float, now: float) -> float:
+    return now - seconds_ago if 0 <= seconds_ago <= now else now
 
 
 def _text(value: object) -> str | None:

@@ -21,6 +21,7 @@ from .watch import HolderWatch, SessionWatch, Watch
 PROTOCOL = 1  # raised whenever a coordinator could not use a gate of the last one
 START_DEADLINE_S = 30
 LONGEST_LINE = 65536
+REFUSED = (OSError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tmux.TmuxError)
 
 
 class Gate:
@@ -178,15 +179,7 @@ def serve(gate: Gate, **more_facts: object) -> None:
             for order in lines.feed(chunk):
                 try:
                     answer = gate.obey(**order)
-                except (
-                    OSError,
-                    ValueError,
-                    TypeError,
-                    LookupError,
-                    ArithmeticError,
-                    AttributeError,
-                    tmux.TmuxError,
-                ) as error:
+                except REFUSED as error:
                     wire.send(failed=f"could not {order.get('verb')}: {error}")
                 else:
                     wire.send(done=True, answer=answer)

@@ -27,7 +27,7 @@ def parse_instances(output: str) -> dict[str, dict[int, tuple[str, str]]]:
     instances: dict[int, tuple[str, str]] = {}
     for line in output.splitlines():
         gpu = re.match(r"GPU \d+: .*UUID: (GPU-[\w-]+)\)", line)
-        instance = re.match(r"\s*MIG (\S+) +Device +(\d+): \(UUID: (MIG-[\w/-]+)\)", line)
+        instance = re.match(r"\s*MIG (\S+) +Device +(\d{1,9}): \(UUID: (MIG-[\w/-]+)\)", line)
         if gpu:
             instances = found[gpu[1]] = {}
         elif instance:

@@ -18,7 +18,9 @@ from .procs import program_name
 
 CORRUPT_INFOROM, GPU_LOST = 14, 15  # exit codes that still come with usable readings
 MOST_GPUS = 64
-LOST_LINE = re.compile(r"Unable to determine the device handle for (?:GPU|gpu) ?(?:(\d+): )?([\da-fA-F]+:\S+?): (.*)")
+LOST_LINE = re.compile(
+    r"Unable to determine the device handle for (?:GPU|gpu) ?(?:(\d{1,9}): )?([\da-fA-F]+:\S+?): (.*)"
+)
 UNSUPPORTED = ("", "N/A", "Not Supported")
 
 
@@ -207,7 +209,7 @@ def _text(element: Element, path: str) -> str:
 
 
 def _number(element: Element, *paths: str) -> float | None:
-    matches = (re.match(r"-?\d+(\.\d+)?", _text(element, path)) for path in paths)
+    matches = (re.match(r"-?\d{1,18}(\.\d+)?", _text(element, path)) for path in paths)
     return next((float(match[0]) for match in matches if match), None)
 
 

@@ -1,0 +1,96 @@
+"""Whatever a driver prints, or a gate says, is read whole or refused."""
+
+import contextlib
+import json
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from gpucoord.model.orders import FoundRun, Report
+from gpucoord.model.reading import Reading
+from gpucoord.model.settings import Policy
+from gpucoord.nodes.courier import MALFORMED
+from gpucoord.nodes.payload import layout, smi
+from gpucoord.nodes.payload.health import DriverError
+from gpucoord.policy.inventory import reconcile
+from gpucoord.policy.occupancy import judge
+from tests.fuzz.mutations import damaged_json, damaged_text
+
+NOW = 1.8e9
+MEMORY = "<fb_memory_usage><total>81559 MiB</total><used>900 MiB</used></fb_memory_usage>"
+PLACE = "<gpu_instance_id>1</gpu_instance_id><compute_instance_id>0</compute_instance_id>"
+PROCESS = f"<process_info>{PLACE}<pid>7</pid><type>C</type><used_memory>800 MiB</used_memory></process_info>"
+MIG = f"<mig_mode><current_mig>Enabled</current_mig></mig_mode><mig_devices><mig_device><index>0</index>{PLACE}{MEMORY}"
+GPU = '<gpu id="0000:01:00.0"><uuid>GPU-a</uuid>' + MEMORY + "{}<processes>" + PROCESS + "</processes></gpu>"
+LOST = "Unable to determine the device handle for GPU1: 0000:02:00.0: Unknown Error\n"
+OUTPUTS = [
+    f"{before}<nvidia_smi_log>{GPU.format(inside)}</nvidia_smi_log>"
+    for before, inside in [("", ""), (LOST, ""), ("", f"{MIG}</mig_device></mig_devices>")]
+]
+LISTING = "GPU 0: H100 (UUID: GPU-a)\n  MIG 1g.10gb Device 0: (UUID: MIG-b)\n"
+ENDING = {"outcome": "exited", "exit_code": 1, "signal": 9, "seconds_ago": 2.5, "detail": "x", "code_changed": "y"}
+RUN = {"token": "a" * 32, "attempt": 1, "id": "3.1", "rank": 0, "uuids": ["GPU-a"], "share_mib": 0, "shell": False}
+RUN |= {"user": "ann", "seconds_ago": 5, "ending": ENDING}
+
+
+def check_reading(output, listing):
+    with contextlib.suppress(DriverError):
+        reading = Reading.from_json(json.loads(json.dumps(smi.parse(output, listing), allow_nan=False)))
+        assert [gpu.index for gpu in reading.gpus] == list(range(len(reading.gpus)))
+        for gpu in reconcile(reading.gpus, ()):
+            is_clear = gpu.uuid and not gpu.fault and not any("C" in each.type for each in gpu.processes)
+            assert is_clear or judge(gpu, Policy()).state != "free"
+
+
+def as_decoded(text):
+    return text.encode(errors="replace").decode()
+
+
+@given(damaged_text(OUTPUTS).map(as_decoded), damaged_text([LISTING]).map(as_decoded))
+@example(OUTPUTS[0].replace("81559", "9" * 400), "")
+@example(OUTPUTS[2], LISTING.replace("Device 0", "Device " + "9" * 5000))
+def test_readings(output, listing):
+    check_reading(output, listing)
+
+
+@pytest.fixture(scope="module")
+def real_outputs(captures):
+    return [
+        path.read_text(errors="replace")
+        for path in sorted((captures / "xml").iterdir(), key=lambda path: path.stat().st_size)[:10]
+    ]
+
+
+@given(st.data())
+def test_real_readings(real_outputs, data):
+    check_reading(as_decoded(data.draw(damaged_text(real_outputs))), LISTING)
+
+
+@given(damaged_text(["\tGPU0\tGPU1\tCPU Affinity\nGPU0\t X \tNV12\t0-63\nGPU1\tNV12\t X \t0-63\n"]))
+def test_links(output):
+    table = layout.parse_links(output)
+    assert all(len(row) == len(table) and row[index] == "X" for index, row in enumerate(table))
+
+
+def check_report(report):
+    assert 0 <= report.at <= NOW and {report.exit_code, report.signal} <= {None, *range(256)}
+    assert f"{report.detail}{report.code_changed}".isprintable()
+
+
+@given(damaged_json([ENDING | {"token": "a" * 32, "attempt": 1}]))
+def test_reports(news):
+    with contextlib.suppress(*MALFORMED):
+        check_report(Report.from_gate(news, NOW))
+
+
+@given(damaged_json([RUN]))
+@example(RUN | {"id": -1})
+@example(RUN | {"uuids": ["\x1b"]})
+def test_runs_that_are_found_again(listed):
+    with contextlib.suppress(*MALFORMED):
+        run = FoundRun.from_gate("n1", listed, NOW)
+        assert all(0 <= number < 2**63 for number in (run.number, run.member or 0, run.rank, run.attempt))
+        assert "".join(run.uuids).isprintable() and 0 <= run.started_at <= NOW
+        if run.ending:
+            check_report(run.ending)
