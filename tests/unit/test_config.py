@@ -1,5 +1,6 @@
+import json
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,21 @@ def test_the_example_has_every_key_at_its_default():
     assert replace(settings, nodes=()) == Settings()
     everything = parse(re.sub(r"(?m)^# (?=\w+ = |\[)", "", EXAMPLE))
     assert ([hook.kind for hook in everything.hooks], everything.unused) == (["slack", "json", "command"], ())
+
+
+def parts_of(now, then):
+    """What is read today, without what has been added since."""
+    if isinstance(then, dict):
+        return {key: parts_of(now[key], value) for key, value in then.items()}
+    return [parts_of(*pair) for pair in zip(now, then, strict=True)] if isinstance(then, list) else now
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4", "0.6", "0.7"])
+def test_a_config_of_each_release_means_what_it_did(release):
+    """Each JSON file is what that release's own code read from the config beside it."""
+    formats = Path(__file__).parents[1] / "formats"
+    then = json.loads((formats / f"config-{release}.json").read_text())
+    assert parts_of(asdict(load(formats / f"config-{release}.toml")), then) == then
 
 
 @pytest.mark.parametrize(
