@@ -6,7 +6,7 @@ from gpucoord.cli import queue_board
 from gpucoord.cli.terminal import Cell, clip, paint, table, wrap
 from gpucoord.client import describe
 from gpucoord.model.text import commas, count
-from gpucoord.model.units import format_size
+from gpucoord.model.units import format_size, rough
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def _shared(leases: list[Json]) -> str:
 
 
 def _holder(lease: Json) -> str:
-    held = commas(filter(None, [describe.rough(describe.held_s(lease) or 0), describe.time_left(lease)]))
+    held = commas(filter(None, [rough(describe.held_s(lease) or 0), describe.time_left(lease)]))
     name = clip(lease["name"] or lease["kind"], 16)
     held += f", {format_size(lease['share_mib'])} share" if lease.get("share_mib") else ""
     held += ", preemptible" * lease.get("preemptible", False)

@@ -8,6 +8,7 @@ from gpucoord.client import describe
 from gpucoord.client.connection import Connection, connect, reach
 from gpucoord.model.errors import GpuError, Unreachable
 from gpucoord.model.text import count
+from gpucoord.model.units import rough
 
 MOST_SHOWN = 8
 RECENT_S = 60
@@ -34,12 +35,12 @@ def take_notices(connection: Connection, only_on_terminal: bool) -> list[str]:
         raise
     except GpuError:  # the command itself may still work, or has its own refusal
         return []
-    lines = [f"{count(len(notices) - MOST_SHOWN, 'older notice')} left out: see `gpu history`"] * (
-        len(notices) > MOST_SHOWN
-    )
+    lines = []
+    if len(notices) > MOST_SHOWN:
+        lines.append(f"{count(len(notices) - MOST_SHOWN, 'older notice')} left out: see `gpu history`")
     for notice in notices[-MOST_SHOWN:]:
         age = describe.seconds_since(notice["at"])
-        lines.append(f"{describe.rough(age)} ago: " * (age >= RECENT_S) + f"{notice['text']} Next: {notice['command']}")
+        lines.append(f"{rough(age)} ago: " * (age >= RECENT_S) + f"{notice['text']} Next: {notice['command']}")
     return lines
 
 

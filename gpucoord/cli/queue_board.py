@@ -8,7 +8,7 @@ from gpucoord.cli.terminal import Cell, clip, paint, table, wrap
 from gpucoord.client import describe
 from gpucoord.client.prospects import expected_start, moment
 from gpucoord.model.text import commas
-from gpucoord.model.units import format_duration
+from gpucoord.model.units import format_duration, rough
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _waiting_row(lease: Json) -> list[Cell]:
     return [
         f"{lease['position']}." if lease["position"] else "",
         *_who_and_what(lease),
-        f"for {describe.rough(describe.seconds_since(lease['submitted_at']))}",
+        f"for {rough(describe.seconds_since(lease['submitted_at']))}",
         f"start {expected_start(lease['eta'])}" if lease["position"] else "",
         ("" if tier in (None, "within_share") else str(tier).replace("_", " "), "dim"),
         lease["note"] or "",

@@ -7,7 +7,7 @@ from typing import Any
 from gpucoord.cli.terminal import Cell, clip, columns, paint, table, wrap
 from gpucoord.client import describe
 from gpucoord.model.text import count
-from gpucoord.model.units import DAY, HOUR
+from gpucoord.model.units import DAY, HOUR, rough
 
 Json = dict[str, Any]
 
@@ -40,7 +40,7 @@ def _number(value: float | None) -> str:
 
 
 def _wait(hours: float | None) -> str:
-    return "-" if hours is None else describe.rough(hours * HOUR)
+    return "-" if hours is None else rough(hours * HOUR)
 
 
 def _table(report: Json) -> list[str]:

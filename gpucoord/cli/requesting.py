@@ -43,9 +43,9 @@ def submit(submission: Submission) -> Tracker:
     """And say at once what holds wherever and whenever it starts."""
     tracker, request = submission.submit(say), submission.request
     if tracker.is_sweep:
-        size = count(tracker.lease["sweep"]["members"], "member") + f", {request.at_once} at a time" * bool(
-            request.at_once
-        )
+        size = count(tracker.lease["sweep"]["members"], "member")
+        if request.at_once:
+            size += f", {request.at_once} at a time"
         say(f"sweep {tracker.id} has {size}. See `gpu show {tracker.id}` and `gpu logs {tracker.id}`")
         for line in _terms_ahead(request):
             say(f"for each: {line}")
@@ -71,9 +71,8 @@ def submit_and_leave(submission: Submission, as_json: bool) -> int:
     elif tracker.state == "queued":
         say(f"lease {tracker.id} waits, and will start by itself: {tracker.lease['reason']}")
         terms = [] if tracker.is_sweep else _terms_ahead(submission.request)
-        terms += [f"once it has started, `gpu logs {tracker.id} -f` opens a tunnel to its port"] * bool(
-            submission.request.port
-        )
+        if submission.request.port:
+            terms.append(f"once it has started, `gpu logs {tracker.id} -f` opens a tunnel to its port")
         for line in (*advice_lines(tracker.lease, tracker.advice()["offers"]), *terms):
             say(line)
         _tell_of_other_directories(submission.other_directories)
@@ -102,8 +101,10 @@ def _announce(tracker: Tracker, submission: Submission) -> None:
     terms = ""
     if request.time_s is not None:
         terms = f" for {format_duration(request.time_s)}"
-        terms += "" if not request.strict else ", then it is stopped" if request.kind.has_session else ", then it ends"
-        terms += "; after that it is stopped if somebody needs its GPUs" * _may_be_stopped_in_overtime(request)
+        if request.strict:
+            terms += ", then it is stopped" if request.kind.has_session else ", then it ends"
+        elif _may_be_stopped_in_overtime(request):
+            terms += "; after that it is stopped if somebody needs its GPUs"
     elif request.kind is not Kind.JOB and submission.outlook["empty_limit_s"]:
         terms = f", until released or empty for {format_duration(submission.outlook['empty_limit_s'])}"
     share = f"{format_size(request.share_mib)} of " if request.share_mib else ""

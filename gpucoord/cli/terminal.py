@@ -87,6 +87,11 @@ def wrap(text: str, indent: str, style: str = "") -> list[str]:
     return [indent + paint(line, style) for line in lines]
 
 
+def labelled(label: str, text: str, margin: int, style: str = "") -> str:
+    """The text is wrapped beside its label, which alone has the style."""
+    return paint(label.ljust(margin), style) + "\n".join(wrap(text, " " * margin))[margin:]
+
+
 def table(rows: Sequence[Sequence[Cell]], align: str = "", indent: str = "") -> list[str]:
     """Aligned lines that fit the terminal. `align` has a `>` for each column set to the right."""
     cells = [

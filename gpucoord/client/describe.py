@@ -6,7 +6,7 @@ import time
 from datetime import datetime
 
 from gpucoord.model.text import commas, count, full_name
-from gpucoord.model.units import format_duration, format_size
+from gpucoord.model.units import format_duration, format_size, rough
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,11 +48,6 @@ def max_time(lease: Json) -> str | None:
     for node, seconds in limits.items():
         nodes.setdefault(seconds, []).append(node)
     return ", ".join(f"{format_duration(seconds)} on {' or '.join(names)}" for seconds, names in nodes.items()) or None
-
-
-def rough(seconds: float) -> str:
-    """A running time, to the minute once it has one."""
-    return format_duration(seconds if seconds < 60 else round(seconds / 60) * 60)
 
 
 def owner(lease: Json) -> str:

@@ -124,9 +124,8 @@ class Submission:
             except NotJoined as error:
                 closed[name] = str(error)
         nodes = {name: node for name, node in nodes.items() if node.is_direct or name not in down}
-        peers = (
-            addresses({name: self._routes[name] for name in nodes}, self._connection) if self.request.rendezvous else {}
-        )
+        routes = {name: self._routes[name] for name in nodes}
+        peers = addresses(routes, self._connection) if self.request.rendezvous else {}
         job = job.under(self.request, peers)
         staging = self._staging = Staging(self._token, job, nodes, roomy, dry_run, self.outlook.get("account"))
         try:
@@ -136,10 +135,8 @@ class Submission:
             raise
         # A node that did not answer may have written the file all the same.
         self.request = replace(self._unstaged, staged=(*staging.ready, *(staging.unreached - staging.locked.keys())))
-        if (
-            not (self.request.kind is Kind.JOB or job.chdir or job.env or peers or self.request.port)
-            and self._connection.is_own
-        ):
+        is_plain_shell = not (self.request.kind is Kind.JOB or job.chdir or job.env or peers or self.request.port)
+        if is_plain_shell and self._connection.is_own:
             return  # the coordinator's own gate opens a shell anywhere, if need be in the home
         if len(staging.ready) < self.request.node_count:
             self.discard()

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from gpucoord.coordinator.views import boost_view, iso, lease_view, node_view, shares_view
+from gpucoord.coordinator.views import boost_view, lease_view, node_view, shares_view
 from gpucoord.ledger.ledger import WHOLE_NODE, Ledger
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Node, NodeState, Snapshot
-from gpucoord.model.units import HOUR
+from gpucoord.model.units import HOUR, iso
 from gpucoord.policy.incidents import find_incidents
 from gpucoord.policy.outlook import Outlook
 

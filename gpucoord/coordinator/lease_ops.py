@@ -8,12 +8,12 @@ from gpucoord.coordinator import readiness
 from gpucoord.coordinator.lookup import UNMADE
 from gpucoord.coordinator.session import Json, Session
 from gpucoord.coordinator.tracking import live_view, progress, route_to, tracking
-from gpucoord.coordinator.views import boost_view, iso, node_view, shares_view
+from gpucoord.coordinator.views import boost_view, node_view, shares_view
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.model.orders import Change
 from gpucoord.model.snapshot import Node
-from gpucoord.model.units import LONGEST_S
+from gpucoord.model.units import LONGEST_S, iso
 from gpucoord.policy import steps, sweeps
 from gpucoord.policy.admission import check_extension
 from gpucoord.policy.incidents import find_incidents

@@ -148,9 +148,9 @@ class Newsroom:
 
     def _summary(self, lease: Lease, ends: Mapping[int, State], is_watched: bool, now: float) -> Message | None:
         """If these `ends` are the last of its sweep."""
-        if not (lease.ended and lease.batch) or (
-            self._batch_sizes[lease.batch] < sweeps.SWEEP_SIZE and not lease.is_sweep
-        ):
+        if not (lease.ended and lease.batch):
+            return None
+        if self._batch_sizes[lease.batch] < sweeps.SWEEP_SIZE and not lease.is_sweep:
             return None
         if any(each.batch == lease.batch and each.id not in ends for each in self._ledger.live.values()):
             return None

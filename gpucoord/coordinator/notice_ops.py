@@ -7,10 +7,10 @@ import time
 from gpucoord.coordinator.sender import Sender
 from gpucoord.coordinator.session import Json, Names, Session
 from gpucoord.coordinator.sorting import empty_inbox
-from gpucoord.coordinator.views import iso
 from gpucoord.hooks.audience import trial_message
 from gpucoord.hooks.secrets import check_usable
 from gpucoord.model.errors import BadRequest
+from gpucoord.model.units import iso
 
 
 async def notices(session: Session, on_terminal: bool, about: Names | None = None) -> list[Json]:

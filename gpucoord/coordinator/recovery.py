@@ -1,6 +1,7 @@
 """After a restore: asking every gate what it has started since the copy was made, before anything is granted."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -45,11 +46,11 @@ class Recovery:
         """Gates, by account and node. The coordinator's own has no account."""
         if self._ledger.copied_at is None:
             return []
-        logins = (
-            (each, node.name, self._team.login(each, node.name)) for node in nodes for each in self._ledger.members
-        )
-        theirs = [(self._team.gate_of(each, node), node) for each, node, login in logins if login and not login.problem]
-        return [gate for gate in (*((None, node.name) for node in nodes), *theirs) if gate not in self._answered]
+        gates: list[tuple[str | None, str]] = [(None, node.name) for node in nodes]
+        for account, node in itertools.product(self._ledger.members, nodes):
+            if (login := self._team.login(account, node.name)) and not login.problem:
+                gates.append((self._team.gate_of(account, node.name), node.name))
+        return [gate for gate in gates if gate not in self._answered]
 
     def follow(
         self,

@@ -11,12 +11,11 @@ from typing import Any
 from gpucoord.coordinator.live_config import LiveConfig
 from gpucoord.coordinator.meter import Meter
 from gpucoord.coordinator.newsroom import Newsroom
-from gpucoord.coordinator.views import iso
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.ledger.reading_room import ReadingRoom
 from gpucoord.model.books import SLOT_S, Figures, slot_of
 from gpucoord.model.messages import Event, Message
-from gpucoord.model.units import HOUR
+from gpucoord.model.units import HOUR, iso
 from gpucoord.policy import report
 
 DIGEST, DIGEST_HOUR = "digest", 9

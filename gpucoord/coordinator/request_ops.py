@@ -102,16 +102,14 @@ async def again(session: Session, lease: str) -> Json:
     source = session.lease(found.sweep) if found.sweep else found
     if found.is_sweep:
         tally = session.ledger.tally(found)
-        undone = (*FAILURES, *[State.RELEASED] * (found.state is State.RELEASED))
+        undone = (*FAILURES, State.RELEASED) if found.state is State.RELEASED else FAILURES
         failed = [number for number in tally.numbers if tally.states.get(number, found.state) in undone]
+        what = "has no failed member"
+    elif found.request.kind is Kind.JOB:
+        failed, what = [found.member or 0] if found.state in FAILURES else [], f"is {found.state}"
     else:
-        failed = [found.member or 0] * (found.state in FAILURES and found.request.kind is Kind.JOB)
+        failed, what = [], "is a reservation"
     if not failed:
-        what = (
-            "has no failed member"
-            if found.is_sweep
-            else f"is {found.state if found.request.kind is Kind.JOB else 'a reservation'}"
-        )
         raise BadRequest(f"lease {found.label} {what}: only jobs that failed, expired or were lost are retried")
     unmet = tuple(label for label in source.request.after if session.lease(label).state is not State.COMPLETED)
     request = replace(source.request, members=spell(failed) if source.is_sweep else None, after=unmet)

@@ -116,7 +116,6 @@ class Sender:
             log.info("%s: %s", self.hook.label, after.problem or "it works again")
         with contextlib.suppress(GpuError):
             self._mail.set_standing(self.hook.destination, after)
-            if after.problem and (
-                (is_lost and after.lost == 1) or after.failures == WORTH_TELLING or after.gone != before.gone
-            ):
+            is_news = (is_lost and after.lost == 1) or after.failures == WORTH_TELLING or after.gone != before.gone
+            if after.problem and is_news:
                 self._newsroom.tell_of_failing(self.hook, after, now)

@@ -1,7 +1,6 @@
 """The JSON that clients are given. Scripts depend on these shapes: add to them, and change nothing."""
 
 from collections.abc import Iterable, Mapping
-from datetime import datetime
 from typing import Any
 
 from gpucoord.coordinator.lookup import UNMADE
@@ -10,7 +9,7 @@ from gpucoord.model.members import Tally
 from gpucoord.model.reading import Process
 from gpucoord.model.snapshot import Gpu, GpuState, Node
 from gpucoord.model.team import Boost
-from gpucoord.model.units import HOUR
+from gpucoord.model.units import HOUR, iso
 from gpucoord.policy.incidents import Incident
 from gpucoord.policy.outlook import Outlook
 from gpucoord.policy.shares import Shares
@@ -150,7 +149,3 @@ def _gpu_view(gpu: Gpu, holders: list[Lease]) -> dict[str, Any]:
         "power_limit_w": reading.power_limit_w,
         "processes": list(map(_process_view, reading.processes)),
     }
-
-
-def iso(moment: float | None) -> str | None:
-    return None if moment is None else datetime.fromtimestamp(moment).astimezone().isoformat(timespec="milliseconds")

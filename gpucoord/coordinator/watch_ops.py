@@ -8,10 +8,10 @@ from itertools import pairwise
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.feed import Parts
 from gpucoord.coordinator.session import Json, Session
-from gpucoord.coordinator.views import iso
 from gpucoord.model.errors import GpuError
 from gpucoord.model.lease import Lease
 from gpucoord.model.request import Kind, Request
+from gpucoord.model.units import iso
 from gpucoord.policy.admission import admit
 from gpucoord.policy.offers import try_out
 from gpucoord.policy.outlook import Outlook

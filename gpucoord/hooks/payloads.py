@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
-from datetime import datetime
 from typing import Any
 
 from gpucoord.model.messages import Message
 from gpucoord.model.text import printable
+from gpucoord.model.units import iso
 
 SCHEMA_VERSION = 1
 # In UTF-16 units, which is the stricter way to count. Slack's is for one block.
@@ -53,12 +53,12 @@ def event(message: Message, coordinator: str, now: float) -> dict[str, Any]:
         "version": SCHEMA_VERSION,
         "id": message.id,
         "event": message.event,
-        "at": _iso(message.at),
+        "at": iso(message.at),
         "coordinator": coordinator,
         "users": message.to,
         "text": printable(message.sentence(now)),
         "command": message.command,
-        "deadline": message.deadline and _iso(message.deadline),
+        "deadline": message.deadline and iso(message.deadline),
         "node": message.node,
         "gpus": message.gpus,
         "lease": message.lease,
@@ -79,7 +79,3 @@ def _fit(text: str, escape: Callable[[str, str], str], room: int) -> str:
         if room < 1:
             return "".join(kept[:-1]) + "…"
     return "".join(kept)
-
-
-def _iso(moment: float) -> str:
-    return datetime.fromtimestamp(moment).astimezone().isoformat(timespec="milliseconds")

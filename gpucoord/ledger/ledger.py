@@ -41,9 +41,8 @@ class Ledger:
         self._db = db
         meta = dict(db.execute("SELECT key, value FROM meta"))
         self.id: str = meta["id"]
-        self.copied_at = (
-            float(meta["copied_at"]) if "copied_at" in meta else None
-        )  # set in a backup, until it is caught up
+        # Set in a backup, until it has caught up with the nodes.
+        self.copied_at = float(meta["copied_at"]) if "copied_at" in meta else None
         self._delivered: list[tuple[int]] = []
         self.newest_id: int = db.execute("SELECT coalesce(max(id), 0) FROM leases").fetchone()[0]
         self.live = {lease.id: lease for lease in read_leases(self._db, "ended_at IS NULL ORDER BY id")}

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
 from gpucoord.model.lease import State
-from gpucoord.model.units import format_duration
+from gpucoord.model.units import rough
 
 
 class Event(StrEnum):
@@ -70,7 +70,7 @@ class Message:
         when = ""
         if self.deadline is not None:
             left = self.deadline - now
-            when = f" in {format_duration(left if left < 60 else round(left / 60) * 60)}" if left >= 1 else " now"
+            when = f" in {rough(left)}" if left >= 1 else " now"
         return f"{self.text}{when}." + f" {self.aside}" * bool(self.aside)
 
     @classmethod

@@ -1,6 +1,7 @@
 """Times and sizes as people write them."""
 
 import re
+from datetime import datetime
 
 from gpucoord.model.errors import BadRequest
 
@@ -71,6 +72,15 @@ def format_duration(seconds: float) -> str:
             rest = whole % big // small
             return f"{whole // big}{big_name}" + (f"{rest}{small_name}" if rest else "")
     return f"{whole}s"
+
+
+def rough(seconds: float) -> str:
+    """A running time, to the minute once it has one."""
+    return format_duration(seconds if seconds < MINUTE else round(seconds / MINUTE) * MINUTE)
+
+
+def iso(moment: float | None) -> str | None:
+    return None if moment is None else datetime.fromtimestamp(moment).astimezone().isoformat(timespec="milliseconds")
 
 
 def parse_size(text: str) -> int:

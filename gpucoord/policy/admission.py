@@ -76,9 +76,8 @@ def _apply_hard_caps(lease: Lease, snapshot: Snapshot) -> Lease:
         for cap in (*own, *node_caps(lease.owner, node.name, quotas)):
             spans_nodes = cap in own and request.node_count > 1
             if cap.is_hard and (request.size if spans_nodes else request.gpus) > cap.gpus:
-                refusals[node.name] = (
-                    f"--nodes {request.node_count} " * spans_nodes + f"-g {request.gpus} is more than {cap}"
-                )
+                flags = f"--nodes {request.node_count} -g {request.gpus}" if spans_nodes else f"-g {request.gpus}"
+                refusals[node.name] = f"{flags} is more than {cap}"
     return _rule_out(lease, refusals, snapshot, "ask for fewer, or make it a job with --preemptible")
 
 

@@ -46,10 +46,8 @@ def _follow_report(lease: Lease, report: Report) -> Change | None:
         case Outcome.UNSTARTED | Outcome.STOPPED | Outcome.PREEMPTED:
             state, reason = State.RELEASED, (None if lease.reclaim else lease.reason) or INTERRUPTED
         case Outcome.TIMED_OUT:
-            state, reason = (
-                State.EXPIRED,
-                f"stopped at {'its strict time limit' if lease.request.strict else 'max_time'}",
-            )
+            limit = "its strict time limit" if lease.request.strict else "max_time"
+            state, reason = State.EXPIRED, f"stopped at {limit}"
         case Outcome.BROKEN:
             state, reason = State.FAILED, report.detail
         case Outcome.LOST:

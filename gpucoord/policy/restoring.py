@@ -52,9 +52,8 @@ def catch_up(lease: Lease, runs: Sequence[FoundRun], snapshot: Snapshot, now: fl
         return advance(started, replace(snapshot, reports=endings), now)
     holders = snapshot.holders()
     others = [each for slot in slots for each in holders.get(slot.uuid, ()) if each.id != lease.id]
-    if not set(places) <= indexes.keys() or not all(
-        each.request.share_mib and lease.request.share_mib for each in others
-    ):
+    is_clear = all(each.request.share_mib and lease.request.share_mib for each in others)
+    if not (is_clear and set(places) <= indexes.keys()):
         return None
     return Change(started, "found", steps.watch_orders(started), FOUND)
 

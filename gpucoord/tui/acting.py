@@ -11,7 +11,7 @@ from gpucoord.client.tracker import Tell
 from gpucoord.model.errors import GpuError
 from gpucoord.model.request import Kind
 from gpucoord.model.text import excerpt, printable
-from gpucoord.model.units import format_duration, parse_duration
+from gpucoord.model.units import format_duration, parse_duration, rough
 from gpucoord.tui.dialogs import Confirmation, Question
 from gpucoord.tui.reserve_form import ReserveForm
 from gpucoord.tui.scene import Target
@@ -54,7 +54,7 @@ class Actor:
         elif lease["state"] == "queued":
             title, verb = f"Withdraw {self._name()}, which waits for {describe.wants(lease)}?", "withdraw"
         else:
-            held = f"{describe.place(lease['gpus'])} for {describe.rough(describe.held_s(lease) or 0)}"
+            held = f"{describe.place(lease['gpus'])} for {rough(describe.held_s(lease) or 0)}"
             then = "All that it runs is stopped." if Kind(lease["kind"]).has_session else "Nothing is signalled."
             title, verb = f"Release {self._name()}, which has had {held}? {then}", "release"
         self._app.push_screen(Confirmation(title, verb, self._release), self._board.tell)

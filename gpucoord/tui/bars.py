@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from gpucoord.client import describe
+from gpucoord.model.units import rough
 from gpucoord.tui.commands import DEEDS, OTHERS, VIEWS, Command, why_not
 from gpucoord.tui.lines import Line, ends, length, wrap
 from gpucoord.tui.link import Outage
@@ -64,7 +64,7 @@ def _key(command: Command, is_possible: bool) -> Line:
 
 
 def _away(outage: Outage) -> str:
-    age = describe.rough(time.time() - outage.since)
+    age = rough(time.time() - outage.since)
     if outage.needs_login:
         return f"No word from the coordinator for {age}: the login to its machine has expired. Press L to log in."
     return f"No word from the coordinator for {age}; running work goes on. Reconnecting: {outage.why}"

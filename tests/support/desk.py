@@ -9,11 +9,11 @@ from gpucoord.coordinator.feed import Feed
 from gpucoord.coordinator.newsroom import Newsroom
 from gpucoord.coordinator.observations import Observations
 from gpucoord.coordinator.sorting import empty_inbox, next_for_hook
-from gpucoord.coordinator.views import iso
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.lease import Outcome, State
 from gpucoord.model.orders import Change, Report
 from gpucoord.model.snapshot import Snapshot
+from gpucoord.model.units import iso
 from gpucoord.policy.outlook import Outlook
 from gpucoord.policy.plan import plan
 from tests.support.builders import node, queued

@@ -15,7 +15,7 @@ from typing import Any
 
 from gpucoord.cli import checkup, hook_checks
 from gpucoord.cli.checkup import Finding
-from gpucoord.cli.terminal import paint, print_json, wrap
+from gpucoord.cli.terminal import labelled, print_json, wrap
 from gpucoord.client import membership
 from gpucoord.client.connection import NobodyListens, reach
 from gpucoord.config.keys import LIMITS
@@ -102,6 +102,6 @@ def _without_secrets(hook: Hook) -> dict[str, Any]:
 
 
 def _print(finding: Finding) -> None:
-    lines = wrap(f"{finding.subject}: {finding.text}", " " * MARGIN)
-    lines += wrap(f"fix: {finding.fix}", " " * MARGIN, "dim") if finding.fix else []
-    print(paint(finding.level.ljust(MARGIN), STYLES[finding.level]) + "\n".join(lines)[MARGIN:])
+    print(labelled(finding.level, f"{finding.subject}: {finding.text}", MARGIN, STYLES[finding.level]))
+    if finding.fix:
+        print("\n".join(wrap(f"fix: {finding.fix}", " " * MARGIN, "dim")))

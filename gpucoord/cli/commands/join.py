@@ -18,7 +18,7 @@ import re
 import shutil
 from typing import Any
 
-from gpucoord.cli.terminal import confirm, is_interactive, paint, say, wrap
+from gpucoord.cli.terminal import confirm, is_interactive, labelled, say
 from gpucoord.client import membership
 from gpucoord.client.connection import Connection, NobodyListens, own_coordinator, refuse_on_slurm
 from gpucoord.client.invitation import call_on
@@ -136,7 +136,7 @@ def _set_up(joining: Joining, connection: Connection) -> None:
             style, text = "red", f"not joined: {_advice(name, facts, failures[name])}"
         else:
             style, text = _verdict(joining.team["nodes"][name]["login"], trials[name], obstacles[name])
-        print(paint(name.ljust(width), style) + "\n".join(wrap(text, " " * width))[width:])
+        print(labelled(name, text, width, style))
     for name, failure in unwritten.items():
         say(f"to use `gpu` on {name}, join there too: {failure}")
     if not obstacles:

@@ -24,6 +24,7 @@ from gpucoord.client import describe
 from gpucoord.client.tracker import Tracker
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.text import commas
+from gpucoord.model.units import rough
 
 PATIENCE_S = 10
 
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _ask_before_stopping(trackers: list[Tracker]) -> None:
     at_stake = [
-        f"{what} (lease {tracker.id}, {describe.rough(describe.held_s(tracker.lease) or 0)})"
+        f"{what} (lease {tracker.id}, {rough(describe.held_s(tracker.lease) or 0)})"
         for tracker in trackers
         if not tracker.ended and (what := _at_stake(tracker))
     ]

@@ -12,7 +12,7 @@ from typing import Any
 
 from gpucoord.cli.choosing import lease_id, lease_to_look_at
 from gpucoord.cli.inbox import connect_and_tell
-from gpucoord.cli.terminal import paint, print_json, say, wrap
+from gpucoord.cli.terminal import labelled, print_json, say
 from gpucoord.client import describe
 from gpucoord.client.prospects import alternatives, expected_start
 from gpucoord.client.tracker import Tracker
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         return
     for label, text in _facts(tracker, advice):
         if text:
-            print(paint(label.ljust(LABEL), "dim") + "\n".join(wrap(text, " " * LABEL))[LABEL:])
+            print(labelled(label, text, LABEL, "dim"))
 
 
 def _facts(tracker: Tracker, advice: dict[str, Any]) -> Iterator[tuple[str, str | None]]:

@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 
 from gpucoord.cli.inbox import connect_and_tell
-from gpucoord.cli.terminal import wrap
+from gpucoord.cli.terminal import labelled, wrap
 from gpucoord.client.slurm.export import Export
 from gpucoord.model.errors import BadRequest, GpuError
 from gpucoord.model.protocol import WITH_REPORTS
@@ -45,4 +45,4 @@ def run(args: argparse.Namespace) -> None:
         (folder / name).write_text(text)
     print("\n".join([*wrap(f"Wrote {commas(files)} in {folder}.", ""), "", "With no equivalent in Slurm:"]))
     for remark in export.without_equivalent():
-        print("- " + "\n".join(wrap(remark, "  "))[2:])
+        print(labelled("-", remark, 2))

@@ -14,6 +14,7 @@ from gpucoord.config.paths import config_path
 from gpucoord.model.errors import BadRequest, GpuError, NoRoom, NotYours
 from gpucoord.model.lease import State
 from gpucoord.model.request import Request
+from gpucoord.model.units import iso
 
 Json = dict[str, Any]
 
@@ -88,7 +89,7 @@ class Operations:
             self._cluster.login.run("scancel", notation.job_id(lease))
             self._cluster.forget()
         if before["lease"]["member_of"] and before["lease"]["state"] is State.QUEUED:  # it leaves no record to ask for
-            end = {"state": State.RELEASED, "reason": "cancelled", "ended_at": views.iso(time.time())}
+            end = {"state": State.RELEASED, "reason": "cancelled", "ended_at": iso(time.time())}
             return before | {"lease": before["lease"] | end, "progress": before["progress"] | {"state": State.RELEASED}}
         return self.track(lease)
 

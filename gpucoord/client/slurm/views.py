@@ -10,6 +10,7 @@ from gpucoord.client.slurm.notation import gpus_in_gres, gres, indexes
 from gpucoord.client.slurm.records import Record
 from gpucoord.model.lease import ENDED, HOLDING, State
 from gpucoord.model.members import FAILURES
+from gpucoord.model.units import iso
 
 Json = dict[str, Any]
 Granted = Mapping[str, Sequence[tuple[str, int | None]]]
@@ -32,10 +33,6 @@ NEVER_SET = (
     *("position", "tier", "sweep"),
 )
 READINGS = ("memory_total_mib", "memory_used_mib", "utilization_pct", "temperature_c", "power_w", "power_limit_w")
-
-
-def iso(moment: float | None) -> str | None:
-    return None if moment is None else datetime.fromtimestamp(moment).astimezone().isoformat(timespec="milliseconds")
 
 
 def state_of(record: Record) -> State:

@@ -47,9 +47,9 @@ def instances_of(
         # Compute instances of one GPU instance report the same memory.
         beside = [each for each in processes if each["place"][0] == device["place"][0] and each not in here]
         used = device["used"] and max(0, device["used"] - sum(each["memory_mib"] or 0 for each in beside))
-        blind = (
-            "cannot read its memory" if used is None else "cannot tell which processes are its" if unplaced else None
-        )
+        blind = "cannot tell which processes are its" if unplaced else None
+        if used is None:
+            blind = "cannot read its memory"
         reading = {"uuid": uuid, "name": f"{gpu['name']} MIG {profile}", "parent": gpu["index"], "processes": here}
         readings.append(dict(reading, memory_total_mib=device["total"], memory_used_mib=used, blind=blind))
     gpu["processes"] = unplaced if readings else processes

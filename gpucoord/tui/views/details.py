@@ -6,7 +6,7 @@ from gpucoord.client import describe
 from gpucoord.client.picture import Json
 from gpucoord.client.prospects import expected_start, moment
 from gpucoord.model.text import commas
-from gpucoord.model.units import format_duration, format_size
+from gpucoord.model.units import format_duration, format_size, rough
 from gpucoord.tui.lines import Line, fit, sparkline, wrap
 from gpucoord.tui.scene import LOOKS, Scene, Target
 from gpucoord.tui.views.gpus import trouble_of
@@ -99,7 +99,7 @@ def _facts(lease: Json) -> Iterator[tuple[str, str | None]]:
         yield "Why", lease["reason"]
         return
     yield "State", None if lease["state"] == "running" else describe.ending(lease)
-    held = describe.rough(describe.held_s(lease) or 0)
+    held = rough(describe.held_s(lease) or 0)
     yield "Held", f"{describe.place(lease['gpus'])} since {moment(lease['started_at'])} ({held})"
     end = lease["expires_at"] or lease["stop_at"]
     yield "Ends", end and f"{moment(end)} ({describe.time_left(lease)}{', strict' * lease['strict']})"

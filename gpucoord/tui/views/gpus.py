@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpucoord.client import describe
 from gpucoord.client.picture import Json
 from gpucoord.model.text import commas
-from gpucoord.model.units import format_size
+from gpucoord.model.units import format_size, rough
 from gpucoord.tui.lines import Line, bar, colour_of, ends, fit, sparkline
 from gpucoord.tui.scene import LOOKS, Page, Row, Scene, Target
 
@@ -49,7 +49,7 @@ def trouble_of(node: Json) -> str | None:
     if node["state"] in ("up", "drained"):
         return str(node["detail"]) if node["detail"] else None
     since = node["stale_since"]
-    age = f"last read {describe.rough(describe.seconds_since(since))} ago" if since else "not read yet"
+    age = f"last read {rough(describe.seconds_since(since))} ago" if since else "not read yet"
     return f"{node['state']}, {age}" + f": {node['detail']}" * bool(node["detail"])
 
 
@@ -102,7 +102,7 @@ def _occupant(scene: Scene, node: Json, gpu: Json, size: Widths, style: str) -> 
     who = f"#{lease['id']} {owner}" if size.holder >= 15 or lease.get("share_mib") or lease.get("member_of") else owner
     line: Line = [(fit(who, size.holder), colour_of(owner) + " bold" * scene.picture.is_mine(lease))]
     line += [(" " + fit(lease["name"] or lease["kind"], size.name), "")] * bool(size.name)
-    line += [(fit(describe.rough(describe.held_s(lease) or 0), 6, right=True), ""), _left(lease)]
+    line += [(fit(rough(describe.held_s(lease) or 0), 6, right=True), ""), _left(lease)]
     if not size.name:  # the rest is in the line below the list
         return line
     incidents = [each["detail"] for each in lease["incidents"] if each["index"] == gpu["index"]]
@@ -121,4 +121,4 @@ def _left(lease: Json) -> tuple[str, str]:
         return "      -", "bold reverse red" if lease["reclaim_at"] else "dim"
     over = describe.seconds_since(end)
     style = "bold reverse red" if lease["reclaim_at"] else "red" if over > 0 else ""
-    return " " + fit("+" * (over > 0) + describe.rough(abs(over)), 6, right=True), style
+    return " " + fit("+" * (over > 0) + rough(abs(over)), 6, right=True), style

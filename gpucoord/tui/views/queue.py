@@ -7,6 +7,7 @@ from gpucoord.client import describe
 from gpucoord.client.picture import Json, Picture
 from gpucoord.client.prospects import moment
 from gpucoord.model.text import count
+from gpucoord.model.units import rough
 from gpucoord.tui.lines import Line, colour_of, fit
 from gpucoord.tui.scene import Page, Row, Scene, Target
 
@@ -28,7 +29,7 @@ def start_of(eta: str | None) -> str:
     if eta is None:
         return "unknown"
     seconds = -describe.seconds_since(eta)
-    return f"in ~{describe.rough(seconds)}" if seconds >= 1 else "any moment"
+    return f"in ~{rough(seconds)}" if seconds >= 1 else "any moment"
 
 
 def _widths(total: int) -> tuple[int, int]:
@@ -51,7 +52,7 @@ def _request(scene: Scene, lease: Json, width: int) -> Line:
         (f"{lease['position'] or '-':>4}", "bold"),
         (" " + fit(f"#{lease['id']} {owner}", who), colour_of(owner) + " bold" * scene.picture.is_mine(lease)),
         (f"{lease['gpu_count']:>5} {fit(lease['name'] or lease['kind'], name)}", ""),
-        (f"{describe.rough(describe.seconds_since(lease['booked_at'] or lease['submitted_at'])):>7} ", ""),
+        (f"{rough(describe.seconds_since(lease['booked_at'] or lease['submitted_at'])):>7} ", ""),
         (fit(start_of(lease["eta"]), 11), "" if lease["eta"] else "dim"),
         (tier, "yellow"),
         (f"{describe.progress(lease)}; " if lease.get("sweep") else "", ""),
