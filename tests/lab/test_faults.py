@@ -116,3 +116,11 @@ def test_a_request_that_waits_on_a_node_survives_a_drop_of_that_nodes_link(clust
     cluster.nodes["n2"].start()
     cluster.finish()
     assert waiting.communicate()[0] == b"at last\n"
+
+
+def test_compiled_code_that_was_cut_short_on_a_node_is_made_again(cluster):
+    cluster.gpu("run", "--on", "n2", "--", "true")
+    [cache] = (cluster.state_dir("n2") / "lib").glob("supervisor-*.cpython-*")
+    cache.write_bytes(cache.read_bytes()[:1000])
+    assert cluster.gpu("run", "--on", "n2", "--", "echo", "fine").stdout == "fine\n"
+    assert cache.stat().st_size > 1000
