@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -17,6 +18,11 @@ from tests.support.site import Site
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
 settings.register_profile("deep", derandomize=False, max_examples=10_000, parent=settings.get_profile("seeded"))
 settings.load_profile("seeded")
+
+# Under nohup, or in a script's background, these are ignored, and every process of the tests would inherit that.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

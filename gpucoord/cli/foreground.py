@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import time
+from itertools import groupby
 from typing import Any
 
 from gpucoord.cli.inbox import dismiss_notices
@@ -52,6 +53,7 @@ def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
 
 
 def _follow_each_start(tracker: Tracker, keyboard: Keyboard) -> tuple[list[int], dict[str, Any]]:
+    _show_missed_starts(tracker, since=0)
     while True:
         received, record = _follow(tracker, keyboard)
         raise_on_interrupt()
@@ -64,8 +66,21 @@ def _follow_each_start(tracker: Tracker, keyboard: Keyboard) -> tuple[list[int],
                 raise Interrupted(signal.SIGINT)  # it caught the key, and exited with a code of its own
             say(f"lease {tracker.id} {describe.cut_short(tracker.lease)}, and starts again when there is room")
             tracker.wait_for_restart(record["attempt"])
+            _show_missed_starts(tracker, since=record["attempt"])
         if not tracker.lease["gpus"] or tracker.files["attempt"] == record["attempt"]:
             return received, record
+
+
+def _show_missed_starts(tracker: Tracker, since: int) -> None:
+    """One that crashes at once may be over before we hear of it."""
+    for _, ranks in groupby(tracker.earlier_starts(since), lambda start: start.files["attempt"]):
+        with contextlib.suppress(GpuError):
+            copy_output(next(ranks), _destinations(), follow=False, tell=say)
+        say(f"lease {tracker.id} {describe.cut_short(tracker.lease)} here")
+
+
+def _destinations() -> dict[bytes, int]:
+    return {wire.TERMINAL: 1 if os.isatty(1) else 2, wire.STDOUT: 1, wire.STDERR: 2}
 
 
 def _follow(tracker: Tracker, keyboard: Keyboard) -> tuple[list[int], dict[str, Any]]:
@@ -73,10 +88,11 @@ def _follow(tracker: Tracker, keyboard: Keyboard) -> tuple[list[int], dict[str, 
     with contextlib.suppress(NodeLost):  # its login may have lapsed while the request waited
         tracker.node().log_in()
     received, start = _stop_job_on_interrupt(tracker), tracker.files
-    destinations = {wire.TERMINAL: 1 if os.isatty(1) else 2, wire.STDOUT: 1, wire.STDERR: 2}
     try:
         with keyboard.taken():
-            return received, start | copy_output(tracker, destinations, follow=True, tell=say, drive=keyboard.connect)
+            return received, start | copy_output(
+                tracker, _destinations(), follow=True, tell=say, drive=keyboard.connect
+            )
     except BrokenPipeError:
         if not _ssh_session_was_cut():
             _stop_job(tracker, signal.SIGTERM)  # nobody wants the rest

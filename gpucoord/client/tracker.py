@@ -146,12 +146,13 @@ class Tracker:
     def member(self, number: int) -> "Tracker":
         return Tracker.find(reach(may_prompt=True), f"{self.id}.{number}", self._tell, to_manage=True)
 
-    def earlier_starts(self) -> list[Trail]:
-        """Of a job that has been preempted or restarted, oldest first."""
+    def earlier_starts(self, since: int) -> list[Trail]:
+        """Of a job that has been preempted or restarted: those after the attempt `since`, oldest first."""
         run = {"id": self.id, "shell": False, "token": self._tracking["token"]}
         return [
             Trail(self._way_to(start["route"]), run | {"attempt": start["attempt"], "node": start["route"]["name"]})
             for start in self._tracking.get("earlier", ())
+            if start["attempt"] > since
         ]
 
     def advice(self) -> dict[str, Any]:

@@ -57,6 +57,21 @@ def test_a_crashing_job_comes_back_a_bounded_number_of_times(quick):
     eventually(lambda: not quick.job_files())
 
 
+def test_starts_that_are_over_before_their_followers_hear_of_them_are_shown(quick):
+    crashes = "echo try; until [ -e done ]; do sleep 0.05; done; exit 4"
+    followers = [quick.spawn("gpu", "run", "--restart", "--", "sh", "-c", crashes)]
+    assert followers[0].stdout.readline() == b"try\n"
+    followers.append(quick.spawn("gpu", "logs", "1", "-f"))
+    assert followers[1].stdout.readline() == b"try\n"
+    for follower in followers:
+        follower.send_signal(signal.SIGSTOP)
+    quick.finish()
+    quick.reaches("1", "failed")
+    for follower in followers:
+        follower.send_signal(signal.SIGCONT)
+        assert follower.stdout.read() == b"try\n" * 2
+
+
 def test_it_moves_off_a_failed_gpu(quick):
     lease = quick.detach("run", "--restart", "--", "sh", "-c", NOTES_EACH_START)
     [first] = starts(quick, 1)

@@ -69,19 +69,14 @@ def _copy_member(member: Tracker, args: argparse.Namespace) -> None:
 
 
 def _copy_starts(lease: Tracker, args: argparse.Namespace) -> None:
-    earlier, cut = lease.earlier_starts(), f"lease {lease.id} {describe.cut_short(lease.lease)} here"
-    for start in earlier:
-        try:
-            _copy(start, follow=False)
-        except GpuError as error:  # its node may be what was lost
-            say(f"an earlier start's log cannot be read: {error}")
-        say(cut)
+    shown = _copy_earlier_starts(lease, since=0)
     if lease.state == "queued" and not args.follow:
-        say(f"lease {lease.id} has not started{' again' * bool(earlier)}; `gpu logs {lease.id} -f` waits for it")
+        say(f"lease {lease.id} has not started{' again' * bool(shown)}; `gpu logs {lease.id} -f` waits for it")
         return
-    if earlier and lease.ended and not lease.lease["gpus"]:
+    if shown and lease.ended and not lease.lease["gpus"]:
         return
     lease.wait_for(lambda: lease.has_begun)
+    _copy_earlier_starts(lease, since=shown)
     if len(lease.nodes) < 2:
         lease.check_started()
     with tunnel_to(lease, say) if args.follow else contextlib.nullcontext():
@@ -89,10 +84,27 @@ def _copy_starts(lease: Tracker, args: argparse.Namespace) -> None:
             attempt, record = lease.files["attempt"], _copy_nodes(lease, args)
             if not (args.follow and lease.starts_again(record, attempt)):
                 return
-            say(cut)
+            _mark_cut(lease)
             lease.wait_for_restart(attempt)
+            _copy_earlier_starts(lease, since=attempt)
             if lease.files["attempt"] == attempt:
                 return
+
+
+def _copy_earlier_starts(lease: Tracker, since: int) -> int:
+    """Returns the last attempt that has now been shown."""
+    starts = lease.earlier_starts(since)
+    for start in starts:
+        try:
+            _copy(start, follow=False)
+        except GpuError as error:  # its node may be what was lost
+            say(f"an earlier start's log cannot be read: {error}")
+        _mark_cut(lease)
+    return max((start.files["attempt"] for start in starts), default=since)
+
+
+def _mark_cut(lease: Tracker) -> None:
+    say(f"lease {lease.id} {describe.cut_short(lease.lease)} here")
 
 
 def _copy_nodes(lease: Tracker, args: argparse.Namespace) -> dict[str, Any]:
