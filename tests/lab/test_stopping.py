@@ -165,7 +165,7 @@ def test_a_job_behind_a_tee_can_still_save_its_checkpoint(cluster):
     (cluster.project / "job").write_text(
         f"trap 'sleep 0.4; echo saving && echo yes > saved; exit' TERM; {UNTIL_DONE[-1]}"
     )
-    lease = cluster.detach("run", "--", "sh", "-c", "sh job | tee log")
+    lease = cluster.detach("run", "--", "sh", "-c", "sh job | (read line; sleep 0.15; echo $line) | tee log")
     cluster.written(f"started.{lease}")
     cluster.gpu("release")
     assert (cluster.written("saved"), cluster.written("log")) == ("yes", "saving")

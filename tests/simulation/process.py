@@ -14,7 +14,8 @@ from gpucoord.coordinator.session import Session
 from gpucoord.coordinator.team import Origin
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.ledger.schema import migrations
-from gpucoord.model.errors import Unreachable
+from gpucoord.model.errors import GpuError, Unreachable
+from gpucoord.nodes.openssh import LinkDown
 from tests.simulation.clock import after
 
 _current = contextvars.ContextVar("process", default=None)
@@ -40,6 +41,7 @@ def make_task(loop, coroutine, **options):
     task = asyncio.Task(coroutine, loop=loop, **options)
     if process := options.get("context", contextvars.copy_context()).get(_current):
         process.tasks.append(task)
+        task.add_done_callback(process.check_ending)
     return task
 
 
@@ -91,6 +93,11 @@ class Process:
             task.cancel()
         if comes_back:
             after(self._world.random.uniform(0.1, 2), self._world.start_coordinator)
+
+    def check_ending(self, task):
+        """At once: left to the garbage collector, a fault would surface at no set time, or never."""
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, (GpuError, LinkDown)):
+            self._world.fail(error)
 
     async def call(self, account, op, **arguments):
         if not self.is_dead:

@@ -88,16 +88,22 @@ class World(logging.Handler):
 
     def emit(self, record):
         """The coordinator logs what it survives, a broken promise included."""
-        if record.exc_info and not self._failure:
-            self._failure = record.exc_info[1]
-            self.note(f"FAILED: {self._failure!r}")
+        if record.exc_info:
+            self.fail(record.exc_info[1])
+
+    def fail(self, error):
+        if error and not self._failure:
+            self._failure = error
+            self.note(f"FAILED: {error!r}")
 
     def start_coordinator(self):
         self.note("the coordinator starts")
         self.process = Process(self)
 
     async def play(self):
-        asyncio.get_running_loop().set_task_factory(make_task)
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(make_task)
+        loop.set_exception_handler(lambda _, report: self.fail(report.get("exception")))
         self.start_coordinator()
         try:
             people = [asyncio.create_task(self._submit()) for _ in range(self.random.randint(4, 9))]
@@ -226,8 +232,7 @@ def simulate(seed):
         stack.enter_context(patch("gpucoord.nodes.poller.open_link", network.open_link))
         stack.enter_context(patch("gpucoord.nodes.teammate.open_gate", network.open_gate))
         stack.enter_context(patch("gpucoord.nodes.payload.notice.post"))
-        for logger in map(logging.getLogger, ("gpucoord", "asyncio")):
-            stack.enter_context(patch.multiple(logger, handlers=[world], propagate=False))
+        stack.enter_context(patch.multiple(logging.getLogger("gpucoord"), handlers=[world], propagate=False))
         stack.callback(world.disk.close)
         try:
             stack.enter_context(world.clock.running()).run(world.play())

@@ -9,6 +9,7 @@ from . import procs
 from .child import Child
 
 STEP_S = 0.1
+DRAIN_S = 1  # for a reader to pass on the last that was written to it
 UNKILLABLE_AFTER_S = 10
 
 
@@ -19,6 +20,7 @@ class Sweep:
         self._child, self._signal, self._kill_after = child, first_signal, kill_after
         self._began = self._stepped = time.monotonic()
         self._scans_with_none = 0
+        self._fed_at: dict[str, float] = {}  # when each pipe last had a writer
         self.found = _work(child)
         self._unsignalled = {process.pid for process in self.found}
         self._signal_those_due(self.found)
@@ -53,8 +55,9 @@ class Sweep:
 
     def _signal_those_due(self, work: list[procs.Stat]) -> None:
         """A pipeline is stopped from the left: without its `tee`, a job would die of its first last word."""
-        outputs = {procs.open_file(process.pid, fd) for process in work for fd in (1, 2)}
-        pipes = {name for name in outputs if name.startswith("pipe:")}
+        now, outputs = time.monotonic(), {procs.open_file(process.pid, fd) for process in work for fd in (1, 2)}
+        self._fed_at.update((name, now) for name in outputs if name.startswith("pipe:"))
+        pipes = {name for name, at in self._fed_at.items() if now - at < DRAIN_S}
         due = [p for p in work if p.pid in self._unsignalled and procs.open_file(p.pid, 0) not in pipes]
         self._unsignalled -= {process.pid for process in due}
         procs.send_signal(due, self._signal, signal.SIGCONT)
