@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 
 from gpucoord.nodes.payload.gate import PROTOCOL
+from gpucoord.policy.plan import FRESH_FOR_MANY_S
 from tests.simulation.clock import after
 
 TOTAL_MIB = 80_000
+QUICKEST_REBOOT_S = FRESH_FOR_MANY_S + 0.2  # no real one is over while a reading from before it is still fresh
 
 
 @dataclass(eq=False)
@@ -43,12 +45,13 @@ class Node:
         self.unreachable_until = self.wedged_until = 0
 
     def cut_off(self, seconds):
-        self.unreachable_until = self.world.clock.now + seconds
+        self.unreachable_until = max(self.unreachable_until, self.world.clock.now + seconds)
         for link in list(self.links):
             link.cut()
 
-    def reboot(self, seconds):
-        self.cut_off(seconds)
+    def reboot(self):
+        self.cut_off(QUICKEST_REBOOT_S + self.world.random.uniform(0, 2))
+        self.world.promises.note_reboot(self.name)
         self.boots += 1
         self.gates, self.work, self.failed_at, self.wedged_until = [], [], {}, 0
         self.world.random.shuffle(self.uuids)

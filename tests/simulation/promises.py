@@ -20,6 +20,11 @@ class Promises:
         found = ((node, run) for node in self._world.nodes.values() for run in node.runs.values())
         return [(node, run) for node, run in found if run.began_at is not None and token in (None, run.token)]
 
+    def note_reboot(self, node):
+        """It is proof for every lease there, also one whose end the ledger had yet to hear of."""
+        query = "SELECT token FROM leases JOIN lease_gpus ON lease_id = id WHERE held AND lease_gpus.node = ?"
+        self.may_lose.update(token for (token,) in self._world.disk.execute(query, [node]))
+
     def check_ledger(self):
         """After every commit."""
         for self._seen, kind, at, token, attempt, number, state in self._world.disk.execute(NEWS, [self._seen]):  # noqa: B020

@@ -126,7 +126,7 @@ class World(logging.Handler):
         self.note("the storm is over")
         for node in self.nodes.values():
             if node.failed_at:
-                node.reboot(1)
+                node.reboot()
 
     async def _calm(self, people):
         unfinished = "SELECT id, state FROM leases WHERE ended_at IS NULL"
@@ -189,7 +189,7 @@ def cut_off(world, node):
 
 
 def reboot(world, node):
-    node.reboot(world.random.uniform(0.5, 4))
+    node.reboot()
 
 
 def kill_supervisor(world, node):
