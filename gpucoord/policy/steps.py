@@ -84,7 +84,9 @@ def end(
     ended = lease.end(state, at, reason, exit_code, signal)
     may_be_retried = state is not State.COMPLETED if lease.is_sweep else state in FAILURES
     args = {"keep_recipe": True} if may_be_retried and lease.request.kind is Kind.JOB else {}
-    forget = (Order(node, "forget", lease.token, 0, args, lease.runs_as) for node in lease.request.staged)
+    # A gate would otherwise watch a holder for as long as it lives, which for a notebook may be months.
+    nodes = lease.nodes if lease.request.holder else lease.request.staged
+    forget = (Order(node, "forget", lease.token, 0, args, lease.runs_as) for node in nodes)
     return Change(ended, state, tuple(forget))
 
 

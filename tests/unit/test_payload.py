@@ -1,11 +1,17 @@
 """Parts of the node programs that the lab does not reach."""
 
+import os
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucoord.nodes.payload import tmux, wire
+from gpucoord.model.request import Kind
+from gpucoord.nodes.payload import procs, tmux, wire
 from gpucoord.nodes.payload.gate import Gate
+from gpucoord.policy import steps
+from tests.support.builders import running
 
 START = {"lease": 1, "shell": False, "indexes": [0], "uuids": ["GPU-0"], "seconds_left": None, "kill_after": 1}
 TOKEN = "0" * 32
@@ -30,6 +36,16 @@ def test_the_gate_refuses_values_it_does_not_expect(tmp_path, monkeypatch, verb,
     with pytest.raises((ValueError, TypeError)):
         Gate("n1", "").obey(verb, token, attempt, args)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_gate_stops_watching_a_process_that_outlives_its_lease(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    lease = replace(running(1, "n1", 0, kind=Kind.PROCESS, holder=procs.identify(os.getpid())), token=TOKEN)
+    gate = Gate("n1", "")
+    for orders, watches in [(steps.watch_orders(lease), 1), (steps.release(lease, "ann", 0).orders, 0)]:
+        for order in orders:
+            gate.obey(order.verb, order.token, order.attempt, order.args)
+        assert len(gate.watches) == watches
 
 
 @given(st.lists(st.binary(max_size=20)), st.integers(1, 9))
