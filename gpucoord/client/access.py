@@ -9,13 +9,12 @@ import shlex
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import IO, Any
 
 from gpucoord.client.connection import Connection
-from gpucoord.client.login import Login, NodeLost, NoPython
+from gpucoord.client.login import Login, NodeLost, NoPython, file_for_stderr
 from gpucoord.client.membership import ACCOUNT
 from gpucoord.client.ways import ways_to
 from gpucoord.model.errors import GpuError
@@ -118,14 +117,29 @@ class NodeAccess:
         with contextlib.closing(self.start(verb, program, **args)) as errand:
             return errand.answer()
 
+    @property
+    def needs_no_errand(self) -> bool:
+        """Whether this process finds and names files just as an errand there would."""
+        has_our_state = self._state_home in (None, os.path.dirname(host.state_dir()))
+        return self.is_direct and has_our_state and sys.getfilesystemencoding() == "utf-8"
+
+    def call_here(self, verb: Callable[..., object], /, **args: object) -> dict[str, Any]:
+        """As `ask`, without the time that a second Python takes to start."""
+        return _unless_failed(self, wire.answer_of(verb, args | {"node": self.name}))
+
+
+def _unless_failed(node: NodeAccess, answer: dict[str, Any]) -> dict[str, Any]:
+    if "failed" in answer:
+        raise GpuError(f"{node.name}: {answer['failed']}")
+    return answer
+
 
 class Errand:
     """One run of a program from `payload/`. What it is told travels on its standard input, never in a command line."""
 
     def __init__(self, node: NodeAccess, command: list[str], script: bytes) -> None:
         self._node, self._script = node, script
-        # Not a pipe: a shared ssh connection that outlives this process would hold that open.
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        self._stderr = file_for_stderr()
         # In a session of its own, so that Ctrl-C reaches us and not it.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._stderr, start_new_session=True
@@ -140,10 +154,7 @@ class Errand:
         while b"\n" not in self._unread.partition(READY)[2]:
             self._unread += self._read()
         line, _, self._unread = self._unread.partition(READY)[2].partition(b"\n")
-        answer: dict[str, Any] = json.loads(line)
-        if "failed" in answer:
-            raise GpuError(f"{self._node.name}: {answer['failed']}")
-        return answer
+        return _unless_failed(self._node, json.loads(line))
 
     def frames(self) -> Iterator[tuple[bytes, bytes]]:
         frames = wire.Frames()

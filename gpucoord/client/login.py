@@ -1,15 +1,14 @@
 """The user's own login on another machine, with the system's ssh: passwords, 2FA and bastions work as they do."""
 
 import contextlib
-import hashlib
 import os
 import shlex
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from functools import cache
+from typing import IO
 
 from gpucoord.client import masters
 from gpucoord.model.errors import GpuError, Unreachable
@@ -42,6 +41,19 @@ def can_prompt() -> bool:
     return False
 
 
+def file_for_stderr() -> IO[bytes]:
+    """Not a pipe: a shared ssh connection that outlives this process would hold that open."""
+    import tempfile  # slow to import, and a job for this machine needs no ssh
+
+    return tempfile.TemporaryFile()
+
+
+def _digest(values: list[str | None]) -> str:
+    import hashlib  # as slow
+
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
+
+
 class Login:
     """`via` is the target to jump through. A jump host is a login of its own, or it would ask again for each node."""
 
@@ -55,7 +67,7 @@ class Login:
         self._jump = Login(via, jumps=jumps + 1) if via and folder else None
         # Not ssh's own %C: two nodes can have one address behind different jump hosts.
         way = self._jump._master if self._jump else ssh.get("proxycommand")
-        name = hashlib.sha256(ascii([way, *map(ssh.get, ("user", "hostname", "port"))]).encode()).hexdigest()[:16]
+        name = _digest([way, *map(ssh.get, ("user", "hostname", "port"))])
         self._master: str | None = folder and f"{folder}/{name}"
 
     def open(self, may_prompt: bool = False) -> None:
@@ -71,8 +83,7 @@ class Login:
             ssh, *words = self.ssh.command(
                 *sharing, *self._proxy(apart=prompts), prompts=prompts, timeout=25 if prompts else 15
             )
-            # Not a pipe, which the master would hold open.
-            with tempfile.TemporaryFile() as stderr:
+            with file_for_stderr() as stderr:
                 try:
                     failed = subprocess.run(
                         [ssh, "-f", "-N", *words],

@@ -29,9 +29,7 @@ def dial(target: str, python: str, may_prompt: bool) -> tuple[Line, str]:
 
 def _log_in_and_dial(target: str, command: str, script: bytes, may_prompt: bool) -> tuple[Line, str]:
     # These take longer to import than a warm link takes to answer.
-    import tempfile
-
-    from gpucoord.client.login import Login, NodeLost
+    from gpucoord.client.login import Login, NodeLost, file_for_stderr
     from gpucoord.nodes.openssh import last_line
 
     login = Login(target)
@@ -43,7 +41,7 @@ def _log_in_and_dial(target: str, command: str, script: bytes, may_prompt: bool)
         with contextlib.suppress(OSError):
             os.symlink(master, partial := f"{shortcut}.{os.getpid()}")
             os.replace(partial, shortcut)
-    with tempfile.TemporaryFile() as stderr:
+    with file_for_stderr() as stderr:
         if found := _try(login.command(command), script, stderr.fileno()):
             return found
         stderr.seek(0)

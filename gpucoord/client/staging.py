@@ -13,6 +13,7 @@ from gpucoord.client.access import Errand, NodeAccess
 from gpucoord.client.job import Job
 from gpucoord.client.login import LoginNeeded, can_prompt
 from gpucoord.model.errors import BadRequest, GpuError
+from gpucoord.nodes.payload.errand import stage
 
 PATIENCE_S = 30
 PATIENCE_WITH_ROOM_S = 1  # for the rest, once a node that has room is ready
@@ -102,10 +103,14 @@ class Staging:
         answers: queue.Queue[tuple[str, dict[str, Any] | GpuError]] = queue.Queue()
         errands: list[Errand] = []
         pending, job, is_over = set(names), self.job.for_nodes(self.account), threading.Event()
+        is_plain = otherwise != "login" and not self.job.again  # it starts no login shell, and reads no old file
 
         def ask(node: NodeAccess, proof: dict[str, Any] | None) -> None:
             args = {"token": self.token, "job": job, "proof": proof, "otherwise": otherwise, "dry_run": self.dry_run}
             try:
+                if node.needs_no_errand and is_plain:
+                    answers.put((node.name, node.call_here(stage, **args)))
+                    return
                 with contextlib.closing(node.start("stage", **args)) as errand:
                     errands.append(errand)
                     if not is_over.is_set():  # a slow login must not leave a file that nobody knows of

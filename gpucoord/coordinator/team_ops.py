@@ -35,7 +35,7 @@ async def invite(session: Session) -> Json:
         login = session.team.login(account, name)
         nodes[name] = poller.facts | {"python": poller.spec.python, "trouble": trouble, "login": login and login.name}
     home = {"hostname": socket.gethostname(), "seat": host.seat(), "cluster": host.cluster_name()}
-    key = ensure_key(session.coordinator.gates.key)
+    key = ensure_key(str(session.coordinator.gates.key))
     return {"account": account, "invitation": session.invitation, "key": key, "home": home, "nodes": nodes}
 
 

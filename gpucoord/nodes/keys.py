@@ -2,22 +2,21 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 from gpucoord.model.errors import GpuError
 from gpucoord.nodes.payload import host
 
 
-def own_key_path() -> Path:
+def own_key_path() -> str:
     """Where `gpu init` has made one, it is offered at each of this account's logins."""
-    return Path(host.state_dir(), "own-key")
+    return os.path.join(host.state_dir(), "own-key")
 
 
-def ensure_key(path: Path) -> str:
+def ensure_key(path: str) -> str:
     """Returns the public half."""
     try:
-        if not path.exists():
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not os.path.exists(path):
+            os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
             _keygen("-q", "-t", "ed25519", "-N", "", "-C", "", "-f", path)
         return " ".join(_keygen("-y", "-P", "", "-f", path).split()[:2])
     except subprocess.CalledProcessError as error:
@@ -26,6 +25,6 @@ def ensure_key(path: Path) -> str:
         raise GpuError(f"cannot make the key {path}: {error}. Is openssh-client installed?") from None
 
 
-def _keygen(*words: str | Path) -> str:
+def _keygen(*words: str) -> str:
     result = subprocess.run(["ssh-keygen", *words], stdin=subprocess.DEVNULL, capture_output=True, check=True)
     return result.stdout.decode()

@@ -79,7 +79,7 @@ class SshTarget:
         return [*pinned, *self.paths("userknownhostsfile")]
 
     def identity_files(self) -> list[str]:
-        paths = [str(own_key_path()), *self.paths("identityfile")]
+        paths = [own_key_path(), *self.paths("identityfile")]
         return [path for path in paths if os.path.exists(path) or os.path.exists(f"{path}.pub")]
 
     def jump(self) -> str | None:
@@ -94,7 +94,7 @@ class SshTarget:
     def command(self, *options: str, terminal: bool = False, prompts: bool = False, timeout: float = 15) -> list[str]:
         """`ssh`, up to the remote command."""
         settings = [*options, *_NOT_INTERACTIVE, "NoHostAuthenticationForLocalhost=no"]
-        if own_key_path().exists():  # naming one key drops ssh's defaults, so they are named too
+        if os.path.exists(own_key_path()):  # naming one key drops ssh's defaults, so they are named too
             settings += [f"IdentityFile={quoted(path)}" for path in self.identity_files()]
         settings += [f"ConnectTimeout={timeout:.0f}", f"ServerAliveInterval={max(1, timeout // 5):.0f}"]
         settings += ["ServerAliveCountMax=3", "LogLevel=ERROR"] + ([] if prompts else ["BatchMode=yes"])

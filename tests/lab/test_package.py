@@ -72,6 +72,17 @@ def test_everyday_commands_import_nothing_heavy(cluster):
         assert not imported & {"asyncio", "asyncssh", "sqlite_utils", "sqlite3", "tomllib", "rich", "textual"}, line
 
 
+def test_a_job_for_this_machine_is_submitted_by_one_light_process(cluster):
+    source = """
+import sys
+from gpucoord.cli.main import main
+sys.addaudithook(lambda event, args: event == "subprocess.Popen" and print("it ran", args[0]))
+sys.argv = "gpu run -d --on n1 true".split()
+print(main(), sys.modules.keys() & {"hashlib", "pathlib", "tempfile"})
+"""
+    assert cluster.run(sys.executable, "-c", source).stdout == "1\n0 set()\n"
+
+
 def test_every_verb_has_examples_that_parse():
     for verb in verbs.VERBS:
         parser = verbs.load(verb)[1]

@@ -39,12 +39,16 @@ def run_errand(verbs: Iterable[Any], verb: str, args: dict[str, Any], state_home
     """Call the function of that name for a client, and send its answer, if it has not sent its own."""
     if state_home and state_home != os.path.dirname(host.state_dir()):
         os.environ["XDG_STATE_HOME"] = state_home
-    try:
-        answer = next(call for call in verbs if call.__name__ == verb)(**args)
-    except OSError as error:
-        answer = {"failed": f"{error.strerror}: {error.filename}" if error.filename else str(error)}
+    answer = answer_of(next(call for call in verbs if call.__name__ == verb), args)
     if answer is not None:
         send(**answer)
+
+
+def answer_of(call: Any, args: dict[str, Any]) -> Any:
+    try:
+        return call(**args)
+    except OSError as error:
+        return {"failed": f"{error.strerror}: {error.filename}" if error.filename else str(error)}
 
 
 class Lines:
