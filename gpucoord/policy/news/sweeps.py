@@ -8,7 +8,7 @@ from itertools import chain, pairwise
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.messages import Event, Member, Message
 from gpucoord.model.request import Kind
-from gpucoord.model.text import commas, excerpt
+from gpucoord.model.text import commas, count, excerpt
 from gpucoord.model.units import MINUTE, format_duration
 
 SWEEP_SIZE = 5
@@ -56,7 +56,7 @@ def summary(last: Lease, members: Sequence[Member], is_watched: bool, long_job: 
     seconds = now - members[0].submitted_at
     outcome = commas(f"{states[state]} {state}" for state in State if states[state])
     text = (
-        f"{last.owner}'s sweep of {len(members)} jobs ({excerpt(last.request.name or 'unnamed')}) "
+        f"{last.owner}'s sweep of {count(len(members), 'job')} ({excerpt(last.request.name or 'unnamed')}) "
         f"ended after {format_duration(seconds)}: {outcome}" + f" ({some_leases(failed)})" * bool(failed)
     )
     is_notable = seconds >= long_job or len(members) >= LARGE_SWEEP or (bool(failed) and not is_watched)
