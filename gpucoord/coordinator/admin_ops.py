@@ -13,13 +13,13 @@ from gpucoord.ledger.ledger import WHOLE_NODE
 from gpucoord.model.checks import LONGEST_LABEL
 from gpucoord.model.errors import BadRequest
 from gpucoord.model.team import Boost
-from gpucoord.model.text import commas, names_of
+from gpucoord.model.text import commas, names_of, printable
 from gpucoord.model.units import LONGEST_S
 from gpucoord.nodes.payload import procs
 
 
 async def drain(session: Session, node: str, index: int | None, note: str | None) -> None:
-    why = f"drained by {session.admin('drain a node').name}" + (f": {note}" if note else "")
+    why = f"drained by {session.admin('drain a node').name}" + (f": {printable(note)}" if note else "")
     target, label = await _target(session, node, index)
     drains = session.ledger.drains.get(node, {}) | {target: why}
     session.ledger.set_drains(node, drains, "drained", f"{label} {why}", time.time())
@@ -53,7 +53,7 @@ async def boost(session: Session, user: str, until: int | float | None, note: st
         known = sorted({name for owner in (*owners, *snapshot.quotas.users) for name in names_of(owner)})
         if user not in known:
             raise BadRequest(f"nobody here is called {user!r}; the names are {commas(known)}")
-    session.ledger.set_boost(Boost(user, until or now, caller.name, note), now)
+    session.ledger.set_boost(Boost(user, until or now, caller.name, note and printable(note)), now)
     session.coordinator.cycle()
 
 

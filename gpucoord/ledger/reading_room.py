@@ -23,6 +23,13 @@ RAN_ON_NODE = """? IN (
     SELECT node FROM leases AS member JOIN lease_gpus ON lease_id = member.id WHERE member.sweep = leases.id)"""
 
 
+def _bindable(value: object) -> object:
+    """SQLite takes no stray bytes in text, and no integer beyond 64 bits."""
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    return max(-(2**62), min(value, 2**62)) if isinstance(value, int) else value
+
+
 @dataclass(frozen=True)
 class ReadingRoom:
     path: Path
@@ -38,7 +45,7 @@ class ReadingRoom:
             (RAN_ON_NODE, search.node),
             ("sweep = ?", search.sweep),
         ]
-        used = [(text, value) for text, value in conditions if value is not None]
+        used = [(text, _bindable(value)) for text, value in conditions if value is not None]
         kept = ["ended_at IS NOT NULL", *["sweep IS NULL"] * (search.sweep is None and not search.with_members)]
         where = " AND ".join([*kept, *(text for text, _ in used)]) + " ORDER BY ended_at DESC, id DESC LIMIT ?"
         with self._open() as db:

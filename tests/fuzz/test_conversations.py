@@ -9,7 +9,7 @@ import time
 from dataclasses import asdict
 from itertools import count
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 
 from gpucoord.client.job import Job
 from gpucoord.coordinator.server import OPERATIONS
@@ -76,6 +76,9 @@ def test_the_coordinator_answers_every_request(cluster):
 
     @SLOW
     @given(damaged_json(calls()))
+    @example({"op": "drain", "node": "n2", "index": 1, "note": "\ud800"})
+    @example({"op": "boost", "user": host.user_name(os.getuid()), "until": time.time() + 3600, "note": "\ud800"})
+    @example({"op": "history", "limit": 5, "since": 2**63, "user": "\ud800"})
     def fuzz(call):
         answer = ask(dict(call))
         assert "its log has the details" not in answer.get("error", "")
@@ -117,6 +120,7 @@ def test_a_gate_answers_every_order_and_starts_a_job_once(lab):
     (supervisor := lab.root / "supervisor").write_text(bundle.script("supervisor", on_channel=False))
     gate = lab.spawn(sys.executable, "-c", program, str(supervisor), stdin=subprocess.PIPE)
     gate.stdout.readline()
+    last_words = []
 
     def give(order):
         job.write_text(json.dumps(recipe))
@@ -126,10 +130,13 @@ def test_a_gate_answers_every_order_and_starts_a_job_once(lab):
 
     @SLOW
     @given(damaged_json(orders()))
+    @example({"verb": "watch", "token": TOKEN, "attempt": 10**400, "args": {"holder": None}})
     def fuzz(order):
-        assert give(order), gate.stderr.read().decode()
+        if not (last_words or give(order)):  # not raised here: with the gate gone, nothing can be shrunk
+            last_words.append(f"{order} ended the gate: {gate.stderr.read().decode()}")
 
     assert "done" in give(orders()[0])
     eventually(lambda: (lab.project / "runs").exists())
     fuzz()
+    assert not last_words, last_words[0]
     assert lab.written("runs") == "ran"

@@ -97,6 +97,8 @@ class Run:
 
     @classmethod
     def of(cls, token: str, node: str, attempt: int) -> Run:
+        if not 0 <= attempt < 2**31:
+            raise ValueError("malformed attempt")
         return cls(os.path.join(host.state_dir(), "runs", f"{_key(token, node)}.{attempt:d}"))
 
     @property
