@@ -1,6 +1,7 @@
 """A real coordinator and a real gate answer whatever they are sent, and go on working."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -9,7 +10,7 @@ import time
 from dataclasses import asdict
 from itertools import count
 
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, assume, example, given, settings
 
 from gpucoord.client.job import Job
 from gpucoord.coordinator.server import OPERATIONS
@@ -79,7 +80,10 @@ def test_the_coordinator_answers_every_request(cluster):
     @example({"op": "drain", "node": "n2", "index": 1, "note": "\ud800"})
     @example({"op": "boost", "user": host.user_name(os.getuid()), "until": time.time() + 3600, "note": "\ud800"})
     @example({"op": "history", "limit": 5, "since": 2**63, "user": "\ud800"})
+    @example({"op": "preview", "request": request(Kind.JOB) | {"min_mib": 10**400}})
+    @example({"op": "preview", "request": request(Kind.SHELL, time_s=60) | {"start_at": -math.inf}})
     def fuzz(call):
+        assume((call.get("op"), call.get("lease")) != ("release", held))
         answer = ask(dict(call))
         assert "its log has the details" not in answer.get("error", "")
         outcomes.add("error" in answer)
@@ -89,6 +93,7 @@ def test_the_coordinator_answers_every_request(cluster):
     fuzz()
     assert outcomes == {True, False} and cluster.state_of(held) == "running"
     assert not cluster.status()["coordinator"]["problems"]
+    cluster.gpu("node", "resume", "n1")
     assert cluster.gpu("run", "--on", "n1", "echo", "served").stdout == "served\n"
 
 
