@@ -1,5 +1,6 @@
 """The entry point: find the verb, run it, and turn what goes wrong into one line and an exit code."""
 
+import gc
 import io
 import os
 import sys
@@ -76,5 +77,8 @@ def _dispatch(words: list[str]) -> int:
     if verb not in verbs.VERBS:
         guess = verbs.HABITS.get(verb) or nearest(verb, verbs.VERBS)
         raise BadRequest(f"there is no command {verb!r}: " + (f"try `gpu {guess}`" if guess else "see `gpu --help`"))
+    gc.disable()  # imports make no garbage, and searching them for it, now and at exit, is a tenth of a command's time
     module, parser = verbs.load(verb)
+    gc.freeze()
+    gc.enable()
     return int(module.run(parser.parse_args(words[1:])) or 0)

@@ -67,6 +67,7 @@ class Sshd:
             "HostKey": f'"{self._folder}/host_key"',
             "AuthorizedKeysFile": f'"{self._authorized_keys}"',
             "AuthenticationMethods": "publickey",
+            "KexAlgorithms": "curve25519-sha256",  # the default is far slower, and guards nothing on loopback
             "PidFile": "none",
             "StrictModes": "no",
             "PermitUserRC": "no",

@@ -4,6 +4,9 @@ import multiprocessing
 import os
 import time
 
+from gpucoord.nodes import bundle
+
+bundle.script("probe")  # pruning pynvml is slow too, and is remembered
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([__name__, "gpucoord.coordinator.daemon"])
 
