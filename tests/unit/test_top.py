@@ -39,6 +39,13 @@ def machine(name, *users, process="python"):
     return replace(node(name, ""), gpus=tuple(gpu(index, user) for index, user in enumerate(users)))
 
 
+@pytest.fixture(autouse=True)
+def pictures_alone(monkeypatch):
+    """No log is fetched, whose answer would race the screen, and the developer's own coordinator is not asked."""
+    monkeypatch.setattr(LogTail, "run", lambda self: None)
+    monkeypatch.setattr("gpucoord.client.deeds.call", lambda op: [])
+
+
 @pytest.fixture
 def clock(desk):
     with time_machine.travel(datetime.fromtimestamp(desk.now, ZoneInfo("UTC")), tick=False) as traveller:
