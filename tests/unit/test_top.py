@@ -72,13 +72,16 @@ def busy(desk, clock, text=None):
 
 @pytest.mark.parametrize("size", [(80, 24), (200, 50)])
 def test_the_views_look_as_they_did(desk, clock, size):
-    screens = []
+    snapshot, screens = SNAPSHOTS / "top-{}x{}.txt".format(*size), []
+    is_updating = os.environ.get("UPDATE_SNAPSHOTS")
     with running_top(Reel(busy(desk, clock)), size) as top:
         for keys in (["down"], ["2", "minus"], ["3"], ["4"], ["1", "tab", "enter"], ["escape", "question_mark"]):
             top.press(*keys)
-            screens.append(f"=== after {' '.join(keys)}\n{top.screen()}")
-    snapshot = SNAPSHOTS / "top-{}x{}.txt".format(*size)
-    if os.environ.get("UPDATE_SNAPSHOTS"):
+            title = f"=== after {' '.join(keys)}\n"
+            # The bars are painted a moment after the rows that they describe.
+            wanted = "" if is_updating else snapshot.read_text().partition(title)[2].partition("=== after")[0]
+            screens.append(title + top.shows(wanted))
+    if is_updating:
         snapshot.write_text("".join(screens))
     assert "".join(screens) == snapshot.read_text()
 
