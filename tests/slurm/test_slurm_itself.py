@@ -53,6 +53,13 @@ def test_a_member_that_waits_is_extended_or_released_alone(on_slurm):
     assert on_slurm.json("wait", sweep, code=None)[0]["sweep"]["states"]["completed"] == 3
 
 
+def test_of_jobs_that_end_in_the_same_second_history_has_the_newest_first(on_slurm):
+    jobs = [on_slurm.slurm.run("sbatch", "--parsable", "--hold", "--gres=gpu:1", "--wrap=true") for _ in range(3)]
+    on_slurm.slurm.run("scancel", *(ids := [job.stdout.strip() for job in jobs]))
+    listed = [(lease["ended_at"], int(lease["id"])) for lease in on_slurm.json("history") if lease["id"] in ids]
+    assert len(listed) == 3 and listed == sorted(listed, reverse=True)
+
+
 def test_an_export_overwrites_nothing_unasked(cluster):
     cluster.gpu("slurm-config", "out")
     assert "--force" in cluster.gpu("slurm-config", "out", code=2).stderr

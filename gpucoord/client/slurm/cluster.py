@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from itertools import chain
 from typing import Any, TypeVar
@@ -82,7 +83,9 @@ class Cluster:
             leases = [views.lease_view(each, {}, number) for each in found for number in each.members]
         else:
             leases = [self._whole(some, {}) for some in known.values()]
-        return sorted((each for each in leases if each["ended_at"]), key=lambda each: each["ended_at"], reverse=True)
+        ended = [each for each in leases if each["ended_at"]]
+        # Slurm counts in whole seconds, so ties are common. They go to the later job.
+        return sorted(ended, key=lambda each: datetime.fromisoformat(each["ended_at"]))[::-1]
 
     def records_of(self, job: str) -> list[Record]:
         return self._recent(job, JOB_KEPT_S, lambda: self._look_up(job))
