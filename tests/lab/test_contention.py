@@ -194,6 +194,10 @@ def test_the_teams_own_history_is_replayed_on_one_more_node(lab):
     lab.boot(n1=1).serve()
     assert "nothing to replay" in lab.gpu("simulate", code=1).stderr
     jobs = [lab.hold(), lab.detach("run", "--", "true", env=BOB)]
+    # A replay starts the first job as it is asked for, so it must last until the second is, counted from its start.
+    first, second = (datetime.fromisoformat(lab.lease(job)["submitted_at"]) for job in jobs)
+    started = datetime.fromisoformat(lab.reaches(jobs[0], "running")["started_at"])
+    eventually(lambda: datetime.now().astimezone() - started > second - first)
     lab.finish()
     lab.gpu("wait", *jobs)
     summary = lab.json("simulate", "--add-nodes", "1", "--schedule", "out.csv")
