@@ -1,5 +1,6 @@
 """The exported config, and what is only so on Slurm."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +22,15 @@ def test_the_export_schedules_a_gpu_job_and_counts_it_in_fair_share(on_slurm):
     assert "gres/gpu=2(" in limits and "MaxWallPJ=120" in limits
     for said in ("users.nobody.cap", "o'dd name", "strict"):
         assert said in " ".join(on_slurm.export.split())
+
+
+def test_a_rank_that_fails_while_another_is_still_starting_gives_the_job_its_exit_code(on_slurm):
+    slow_python, config = on_slurm.project / "python", on_slurm.project / "slow.toml"
+    slow_python.write_text(f'#!/bin/sh\n[ "$SLURM_NODEID" != 0 ] || sleep 3\nexec {sys.executable} "$@"\n')
+    slow_python.chmod(0o755)
+    config.write_text(f'backend = "slurm"\n[slurm]\npython = "{slow_python}"\n')
+    job = ("sh", "-c", "[ $NODE_RANK = 0 ] && sleep 600; exit 7")
+    on_slurm.gpu("run", "--nodes", "2", "--", *job, env={"GPUCOORD_CONFIG": str(config)}, code=7)
 
 
 def test_doctor_asks_slurm_and_no_hint_names_what_it_lacks(on_slurm):

@@ -18,6 +18,8 @@ from .watch import SessionWatch
 
 KILL_AFTER_S = 25  # within Slurm's usual KillWait
 START_DEADLINE_S = 60
+RANK_POLL_S = 0.05
+ORDERS = {"stop_at": None, "kill_after": KILL_AFTER_S}
 FIRST_PORT, PORTS = 20000, 9000
 FROM_SLURM = ("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
@@ -30,7 +32,7 @@ def main(supervisor: str) -> None:
     run = Run.of(record.pop("token"), os.environ["SLURMD_NODENAME"], 1)
     files.make_private_dir(run.directory)
     run.write("lease.json", record)
-    run.write("orders.json", {"stop_at": None, "kill_after": KILL_AFTER_S, "go": True})
+    run.write("orders.json", dict(ORDERS, go=not record["ranks_on"]))
     asked_by_slurm: list[int] = []
 
     def stop(number: int, frame: object) -> None:
@@ -58,12 +60,11 @@ def _record(token: str, staged_at: str) -> dict[str, Any]:
     member = int(env["SLURM_ARRAY_TASK_ID"]) if "sweep" in job else None
     label = env["SLURM_JOB_ID"] if member is None else f"{env['SLURM_ARRAY_JOB_ID']}.{member}"
     added, rank = {name: value for name, value in env.items() if name.startswith(FROM_SLURM)}, int(env["SLURM_NODEID"])
+    nodes = []
     if "peers" in job:
-        first = subprocess.check_output(
-            ["scontrol", "show", "hostnames", env["SLURM_JOB_NODELIST"]], text=True
-        ).split()[0]
+        nodes = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_JOB_NODELIST"]], text=True).split()
         gpus, port = len(env.get("CUDA_VISIBLE_DEVICES", "").split(",")), FIRST_PORT + int(env["SLURM_JOB_ID"]) % PORTS
-        added.update(variables.of_rank(rank, job["nodes"], gpus, first, port))
+        added.update(variables.of_rank(rank, job["nodes"], gpus, nodes[0], port))
     added.pop("SLURM_CONF", None)  # it says where Slurm is, and is not this job's
     token = token if member is None else grid.token_of(token, member)
     record = {
@@ -72,6 +73,7 @@ def _record(token: str, staged_at: str) -> dict[str, Any]:
         "token": token,
         "shell": not job["command"],
         "job": path,
+        "ranks_on": nodes,
     }
     record.update(variables={"GPU_LEASE_ID": label, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, added=added)
     return dict(record, started=files.started_path(token, rank), rank=rank, member=member, host=socket.gethostname())
@@ -93,8 +95,28 @@ def _see_through(run: Run, record: dict[str, Any], supervisor: list[str]) -> dic
         if news and news["outcome"] != "running":
             tmux.end_server()
             return news
+        if news and record["ranks_on"]:
+            _start_with_other_ranks(run, record["ranks_on"])
         if watch.line:
             with contextlib.suppress(OSError):
                 watch.line.recv(1)
         else:
             time.sleep(watch.poll_s)
+
+
+def _start_with_other_ranks(run: Run, nodes: list[str]) -> None:
+    """Or one that crashes at once has the rest killed as they start, and Slurm records their ending for its own."""
+    ranks = [Run.of(run.key[0], node, 1) for node in nodes]
+    deadline = time.monotonic() + START_DEADLINE_S
+    while not (all(map(_is_ready, ranks)) or run.stop_request()) and time.monotonic() < deadline:
+        time.sleep(RANK_POLL_S)
+    run.write("orders.json", dict(ORDERS, go=True))
+
+
+def _is_ready(rank: Run) -> bool:
+    with contextlib.suppress(OSError):
+        for folder in (os.path.dirname(rank.directory), rank.directory):
+            os.close(os.open(folder, os.O_RDONLY))  # makes an NFS client forget that a file was missing
+        main = rank.read(f"{MAIN}.window")
+        return main is not None and "outcome" not in main
+    return False
