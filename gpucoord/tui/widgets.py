@@ -42,7 +42,9 @@ class Lines(Widget):
             self.refresh(layout=len(before) != len(self._shown))
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
-        self._shown = self._draw_lines(width)
+        before, self._shown = self._shown, self._draw_lines(width)
+        if before != self._shown:
+            self.refresh()  # the next `redraw` will find nothing new
         return len(self._shown)
 
     def render_line(self, y: int) -> Strip:

@@ -78,12 +78,23 @@ def test_the_views_look_as_they_did(desk, clock, size):
         for keys in (["down"], ["2", "minus"], ["3"], ["4"], ["1", "tab", "enter"], ["escape", "question_mark"]):
             top.press(*keys)
             title = f"=== after {' '.join(keys)}\n"
-            # The bars are painted a moment after the rows that they describe.
             wanted = "" if is_updating else snapshot.read_text().partition(title)[2].partition("=== after")[0]
             screens.append(title + top.shows(wanted))
     if is_updating:
         snapshot.write_text("".join(screens))
     assert "".join(screens) == snapshot.read_text()
+
+
+def test_a_bar_follows_a_selection_that_moves_just_before_a_layout(desk, clock):
+    with running_top(Reel(busy(desk, clock))) as top:
+        assert "ablation" not in top.screen()
+
+        def move_and_measure():
+            top.app.board.query_one("#main").action_move(1)
+            top.app.board.query_one("#brief").get_content_height(top.app.size, top.app.size, top.app.size.width)
+
+        top.on_screen(move_and_measure)
+        top.shows("#1 train.py  ablation")
 
 
 def test_each_state_has_its_own_mark_and_no_colour_assumes_a_background(desk, clock):
