@@ -18,6 +18,8 @@ from gpucoord.nodes.payload.files import MAIN
 
 Json = dict[str, Any]
 
+START_S = 10
+
 
 def call(op: str, **args: Any) -> Any:
     with reach() as connection:
@@ -32,7 +34,7 @@ def preview(request: Request) -> Json:
 def reserve(request: Request) -> Json:
     """A shell. Returns its lease, once that has started or is known to wait."""
     with reach() as connection, contextlib.closing(Submission(connection, request, Job()).submit(_ignore)) as tracker:
-        tracker.catch_up(lambda: tracker.blocked or tracker.state == "running", seconds=10)
+        tracker.catch_up(lambda: tracker.blocked or tracker.state == "running", seconds=START_S)
         tracker.check_started()
         return tracker.lease
 
@@ -42,6 +44,9 @@ def attach(lease_id: str, tell: Tell, on: str | None) -> None:
         tracker = Tracker.find(connection, lease_id, tell, to_manage=True)
         with contextlib.closing(tracker):
             tracker.on = on
+            tracker.catch_up(lambda: tracker.has_begun, seconds=START_S)
+            if not tracker.has_begun:
+                raise GpuError(f"lease {lease_id} has not started yet: `gpu attach {lease_id}` waits for it")
             session.enter(tracker, tell, with_way_back=False)
 
 

@@ -61,7 +61,7 @@ def why_not(deed: str, scene: Scene, target: Target) -> str | None:
         return f"Lease {lease['id']} started nothing, so it has no session."
     if deed == "attach" and lease.get("sweep"):
         return f"Lease {lease['id']} is a sweep: select one of its members, on its GPU."
-    if deed == "attach" and lease["state"] in ("queued", "starting"):
+    if deed == "attach" and lease["state"] == "queued":
         return f"Lease {lease['id']} has not started yet."
     if deed == "extend" and lease["kind"] == Kind.JOB and not lease["time_s"]:
         return f"Lease {lease['id']} has no --time, so there is nothing to extend."

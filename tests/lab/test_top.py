@@ -161,6 +161,7 @@ def test_in_a_real_terminal_it_reserves_attaches_comes_back_and_leaves_cleanly(c
     terminal.shows("6 of 6 free")
     terminal.press("/", "node:n2", "Enter", "r", "Tab", "Tab", "n2", "Tab", "Tab", "训练 🚀", "Enter")  # all at once
     terminal.shows("filter: node:n2")
+    terminal.shows("Press a to enter")
     terminal.shows("#1 shell  训练 🚀")
     assert not re.search(r"\x1b\[[0-9;]*\b3[1-8]\b", terminal.screen("-e"))
     terminal.press("a")
@@ -175,3 +176,19 @@ def test_in_a_real_terminal_it_reserves_attaches_comes_back_and_leaves_cleanly(c
     terminal.shows("6 of 6 free")
     terminal.press("q")
     assert "Traceback" not in terminal.shows("left-0")
+
+
+@needs_ssh_terminals
+def test_attaching_to_a_shell_that_is_still_starting_waits_for_it(lab):
+    terminal = lab.boot(n1=1).serve().terminal(rows=24)
+    terminal.type("gpu top")
+    terminal.shows("1 of 1 free")
+    [gate] = lab.node_programs("gate")
+    os.kill(gate, signal.SIGSTOP)
+    terminal.press("Down")
+    lab.spawn("gpu", "reserve", "-d")
+    terminal.shows("#1 shell")
+    terminal.press("a")
+    eventually(lambda: "1 GPUs" not in terminal.screen(), terminal.screen)
+    os.kill(gate, signal.SIGCONT)
+    terminal.shows("(lease 1)")
