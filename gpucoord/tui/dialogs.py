@@ -1,5 +1,6 @@
 """Small windows over the screen: a question, and the help."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import ClassVar
 
@@ -49,8 +50,9 @@ class Dialog(ModalScreen[str | None]):
     def fields(self) -> Iterator[Widget]:
         yield from ()
 
+    @abstractmethod
     def work(self) -> Callable[[], str]:
-        raise NotImplementedError
+        """What accepting does. It is run off the screen's thread, so the fields are read here."""
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog"):
