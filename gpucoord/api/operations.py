@@ -180,6 +180,12 @@ class TakeNotices(Operation["list[cluster.Notice]"], name="notices"):
     about: list[str] | None = None  # only these leases
 
 
+class CheckDestinations(Operation["list[cluster.HookView]"], name="destinations", protocol=PROTOCOL):
+    """Get the state of the caller's own destinations."""
+
+    trial: bool = False  # send a message to each
+
+
 # Looking back
 
 

@@ -28,6 +28,7 @@ GROUPS = {
         "wait": "Wait until leases have ended.",
         "fetch": "Bring back a job's results from a node.",
         "retry": "Run a job again, with the same flags or new ones.",
+        "notify": "Get your messages on your phone, in a chat or by e-mail.",
     },
     "Bring your Slurm scripts": {
         "sbatch": "Submit a script that has #SBATCH lines.",

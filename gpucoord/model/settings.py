@@ -106,6 +106,7 @@ class Hook:
     events: tuple[str, ...] = ()
     users: tuple[str, ...] = ()
     timeout: float = 10.0
+    person: str | None = None  # whose own destination this is, as in `ann` or `lab/kim`
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from gpucoord.config.live import LiveConfig
 from gpucoord.ledger.outbox import MessageOutbox
 from gpucoord.model.messages import HookHealth, Message, OutboxRow
 from gpucoord.model.settings import Hook
+from gpucoord.notifications.destinations import Send
 from gpucoord.notifications.hooks.attempt import attempt
 from gpucoord.notifications.hooks.payloads import handles
 from gpucoord.notifications.hooks.responses import Result, Verdict
@@ -31,8 +32,17 @@ log = logging.getLogger(__name__)
 
 
 class Sender:
-    def __init__(self, hook: Hook, outbox: MessageOutbox, notifier: Notifier, config: LiveConfig, address: str) -> None:
+    def __init__(
+        self,
+        hook: Hook,
+        outbox: MessageOutbox,
+        notifier: Notifier,
+        config: LiveConfig,
+        address: str,
+        send: Send | None = None,
+    ) -> None:
         self.hook, self._outbox, self._notifier, self._config, self._address = hook, outbox, notifier, config, address
+        self._send = send
         self._turn = asyncio.Lock()  # so that a trial is sent between two messages
         self._paced_until = time.monotonic() + PACE_S.get(hook.kind, 0)  # the last coordinator may just have posted
         self._tries: Counter[int] = Counter()  # of the row that is being sent
@@ -98,8 +108,11 @@ class Sender:
 
     async def _attempt(self, message: Message, gone: str | None) -> Result:
         await asyncio.sleep(self._paced_until - time.monotonic())
-        mentions = handles(self.hook, message, self._config.settings)
-        result = await attempt(self.hook, message, mentions, self._address, gone)
+        if self._send:
+            result = await self._send(self.hook, message)
+        else:
+            mentions = handles(self.hook, message, self._config.settings)
+            result = await attempt(self.hook, message, mentions, self._address, gone)
         self._paced_until = time.monotonic() + PACE_S.get(self.hook.kind, 0)
         return result
 
@@ -139,20 +152,21 @@ class Delivery:
     @property
     def senders(self) -> list[Sender]:
         self.follow()
-        return [self._running[hook.destination][0] for hook in self._config.settings.hooks]
+        return [self._running[hook.destination][0] for hook in self._notifier.destinations.hooks]
 
     def follow(self) -> None:
-        hooks = {hook.destination: hook for hook in self._config.settings.hooks}
+        hooks = {hook.destination: (hook, send) for hook, send in self._notifier.destinations.with_senders()}
         for destination, (sender, task) in list(self._running.items()):
             if destination in hooks:
-                sender.adopt(hooks[destination])
+                sender.adopt(hooks[destination][0])
             else:
                 task.cancel()
                 del self._running[destination]
         for destination in hooks.keys() - self._running.keys():
             with contextlib.suppress(GpuError):
                 self._outbox.set_hook_health(destination, self._outbox.hook_health.get(destination, HookHealth()))
-            sender = Sender(hooks[destination], self._outbox, self._notifier, self._config, self._address)
+            hook, send = hooks[destination]
+            sender = Sender(hook, self._outbox, self._notifier, self._config, self._address, send)
             self._running[destination] = sender, asyncio.create_task(sender.run())
 
     async def close(self) -> None:

@@ -16,6 +16,7 @@ from gpucoord.model.messages import BatchJob, Event, HookHealth, Message, Outbox
 from gpucoord.model.settings import Hook
 from gpucoord.model.snapshot import NodeState
 from gpucoord.model.sweep import numbers
+from gpucoord.notifications.destinations import Destinations
 from gpucoord.notifications.outbox_filter import inbox
 from gpucoord.notifications.rules import alarms, lease_messages, sweep_summaries
 from gpucoord.notifications.rules.relevance import INBOX_LIFETIME_S, RAISING, Situation
@@ -27,10 +28,13 @@ from gpucoord.scheduler.explain.outlook import Outlook
 REAL_WAIT_S = 2.0  # A shorter wait only means that the previous lease was still being cleaned up.
 LOOK_EVERY_S = 0.2  # for alarms, because a busy coordinator has many more cycles than that
 CLEAN_UP_EVERY_S = 1.0 * HOUR
+FOR_THE_TEAM = (Event.CONTENTION_BEGAN, Event.CONTENTION_ENDED, Event.DIGEST)
 SUMMED_UP = {"completed": Event.FINISHED, "failed": Event.FAILED, "lost": Event.FAILED, "expired": Event.STOPPED}
 
 
 def wants(hook: Hook, message: Message) -> bool:
+    if hook.person:  # Only the whole name counts, because anybody can set $GPU_USER.
+        return message.is_posted and hook.person in message.to and message.event not in FOR_THE_TEAM
     names = {name for owner in message.to for name in names_of(owner)}
     is_for_them = not hook.users or not names.isdisjoint(hook.users)
     # A summary stands in for the messages of its jobs.
@@ -61,7 +65,7 @@ class Notifier:
         outlook: Callable[[], Outlook],
         view: Callable[[Lease, Outlook], LeaseView],
     ) -> None:
-        self._view = view
+        self._view, self.destinations = view, Destinations(config)
         self._ledger, self._config, self._operator, self._outlook = ledger, config, operator, outlook
         self._batch_sizes, self._alarms = BatchSizes(ledger), alarms.Alarms()
         self._shortages = ShortageAlarms()
@@ -70,7 +74,7 @@ class Notifier:
 
     def situation(self, now: float) -> Situation:
         outbox, snapshot = self._ledger.messages, self._outlook().plan.capacity.snapshot
-        hooks = [hook.destination for hook in self._config.settings.hooks]
+        hooks = [hook.destination for hook in self.destinations.hooks]
         failing = (hook for hook in hooks if outbox.hook_health.get(hook, HookHealth()).problem)
         long_job = self._config.settings.notices.long_job
         live, sizes, raised = self._ledger.live, self._batch_sizes, {*outbox.raised, *failing}
@@ -146,13 +150,14 @@ class Notifier:
 
     def report_failing_hook(self, hook: Hook, health: HookHealth, now: float) -> None:
         text = f"Messages are not getting through {hook.label}: {health.problem}"
-        message = Message(Event.HOOK_FAILED, now, (self._operator,), text, "gpu doctor", alarms=(hook.destination,))
+        who, command = (hook.person, "gpu notify") if hook.person else (self._operator, "gpu doctor")
+        message = Message(Event.HOOK_FAILED, now, (who,), text, command, alarms=(hook.destination,))
         outbox = self._ledger.messages
         outbox.announce(self.address(replace(message, is_posted=False), now), outbox.raised)
 
     def address(self, message: Message, now: float) -> list[OutboxRow]:
         message = replace(message, id=secrets.token_hex(16))  # random, because numbers repeat after a restore
-        hooks = [hook.destination for hook in self._config.settings.hooks if wants(hook, message)]
+        hooks = [hook.destination for hook in self.destinations.hooks if wants(hook, message)]
         inboxes = [inbox(owner, each) for owner in message.to if message.is_kept for each in (True, False)]
         topic = self.situation(now).topic(message)
         brief = replace(message, lease=None)

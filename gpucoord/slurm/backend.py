@@ -40,6 +40,7 @@ NOT_ON_SLURM: dict[type, str] = {
     ops.GiveBack: "--gpu-ids cannot be honoured on Slurm, where a job keeps all its GPUs: release all of it",
     ops.SendSignal: "on Slurm, send a signal with Slurm's own `scancel --signal`",
     ops.Requeue: "on Slurm, requeue a job with Slurm's own `scontrol requeue`",
+    ops.CheckDestinations: "`gpu notify` does not work on Slurm: put --mail-type=END,FAIL in [slurm] `options`",
     ops.MakeReport: "`gpu report` does not work on Slurm: use Slurm's own `sreport`",
 }
 NEEDS_COORDINATOR = 'that needs a coordinator, and the config has backend = "slurm"'

@@ -72,6 +72,7 @@ def calls():
         {"op": "release", "lease": "2", "note": "x"},
         *({"op": op, "gpu_version": "0.9.0"} for op in ("roster", "logins")),
         {"op": "notices", "on_terminal": True, "about": ["1"]},
+        {"op": "destinations", "trial": True},
         {"op": "standby", "patience_s": 1},
         {"op": "hooks", "trial": False},
         {"op": "history", "limit": 5, "user": "x", "state": "failed", "name": "x", "node": "n1", "sweep": "2"} | period,

@@ -18,6 +18,7 @@ from gpucoord.coordinator.rate_limits import LONGEST_REQUEST, REQUEST_S
 from gpucoord.coordinator.server.operations import (
     admin,
     batch_jobs,
+    destinations,
     history,
     leases,
     maintenance,
@@ -55,6 +56,7 @@ HANDLERS = dict(
         ops.SendSignal.answered_by(batch_jobs.send_signal),
         ops.Requeue.answered_by(batch_jobs.requeue),
         ops.TakeNotices.answered_by(leases.notices),
+        ops.CheckDestinations.answered_by(destinations.check),
         ops.SearchHistory.answered_by(history.history),
         ops.MakeReport.answered_by(history.report),
         ops.Drain.answered_by(admin.drain),

@@ -51,19 +51,20 @@ async def boost(session: Session, op: ops.SetBoost) -> None:
 
 async def hooks(session: Session, op: ops.CheckHooks) -> list[HookView]:
     caller = session.admin("send a trial message") if op.trial else session.caller()
+    shared = [sender for sender in session.coordinator.delivery.senders if not sender.hook.person]
+    return await asyncio.gather(*(hook_view(session, each, caller.name if op.trial else None) for each in shared))
 
-    async def view(sender: Sender) -> HookView:
-        problem, fix = sender.health.problem, sender.health.fix
-        try:
-            check_usable(sender.hook)
-            if op.trial:
-                _, problem, fix, *_ = await sender.trial(trial_message(caller.name))
-        except BadRequest as error:
-            problem, fix = str(error), None
-        waiting = session.ledger.messages.count_waiting(sender.hook.destination)
-        return HookView(hook=sender.hook.label, problem=problem, fix=fix, waiting=waiting, lost=sender.health.lost)
 
-    return await asyncio.gather(*map(view, session.coordinator.delivery.senders))
+async def hook_view(session: Session, sender: Sender, trial_from: str | None) -> HookView:
+    problem, fix = sender.health.problem, sender.health.fix
+    try:
+        check_usable(sender.hook)
+        if trial_from:
+            _, problem, fix, *_ = await sender.trial(trial_message(trial_from))
+    except BadRequest as error:
+        problem, fix = str(error), None
+    waiting = session.ledger.messages.count_waiting(sender.hook.destination)
+    return HookView(hook=sender.hook.label, problem=problem, fix=fix, waiting=waiting, lost=sender.health.lost)
 
 
 async def backup(session: Session, op: ops.BackUp) -> None:
