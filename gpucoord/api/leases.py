@@ -78,6 +78,7 @@ class LeaseView(TypedDict):
     kind: str
     name: str | None
     note: str | None
+    project: NotRequired[str | None]
     gpus: list[GpuSlot]
     gpu_count: int | None
     node_count: int

@@ -85,13 +85,15 @@ def reserve(
     min_mem: str | None = None,
     share: str | None = None,
     note: str | None = None,
+    project: str | None = None,
     wait: str | bool = True,
 ) -> Reservation:
     """Lease GPUs on this machine, and point CUDA at them. Call it before anything uses CUDA.
 
     `gpus` is how many (one by default), or `gpu_ids` says which. `time` is like "2h". `wait` is True to wait
     for as long as it takes, False not to, or a time; `NoRoom` is raised when that runs out. `type`, `min_mem`
-    and `share` are as the flags of those names: "a100", "40G", "10G".
+    and `share` are as the flags of those names: "a100", "40G", "10G". `gpu report` counts the lease under
+    `project`, which by default is the name of the git repository that this process is in.
     """
     torch_cuda = sys.modules.get("torch.cuda")
     if torch_cuda and torch_cuda.is_initialized():
@@ -111,6 +113,7 @@ def reserve(
         holder=holder_of(os.getpid),
         name="python",
         note=note,
+        project=project,
     )
     with connect() as backend:
         tracker = Submission(backend, request).submit(lambda news: print(f"gpu: {printable(news)}", file=sys.stderr))

@@ -47,6 +47,7 @@ def lease_view(
         "kind": request.kind,
         "name": request.name,
         "note": request.note,
+        "project": request.project,
         "gpus": list(map(slot_view, lease.gpus)),
         "gpu_count": request.needs.size,
         "node_count": request.needs.node_count,

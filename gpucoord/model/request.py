@@ -49,6 +49,7 @@ class Request:
     holder: str | None = None  # the process that a PROCESS lease ends with
     name: str | None = None
     note: str | None = None
+    project: str | None = None  # what reports count it under; until it is sent, None asks for the default
     fingerprint: int = 0  # tells apart jobs that have the same name and run different programs
     preemptible: bool = False
     restart: bool = False
@@ -194,6 +195,7 @@ def _label_problems(request: Request) -> Iterator[str]:
         yield "a lease that a process holds must name that process, and other leases must name none"
     if len(request.snapshot or "") > LONGEST_PATH:
         yield f"a snapshot's path may have at most {LONGEST_PATH} characters: move the project"
-    for flag, text in (("--name", request.name), ("--note", request.note), ("--for", request.booked_for)):
+    labels = {"--name": request.name, "--note": request.note, "--project": request.project, "--for": request.booked_for}
+    for flag, text in labels.items():
         if text is not None and (not isinstance(text, str) or len(text) > LONGEST_LABEL):
             yield f"{flag} must be text of at most {LONGEST_LABEL} characters: shorten it"

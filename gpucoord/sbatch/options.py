@@ -14,7 +14,7 @@ a/array= b/begin= D/chdir= comment= C/constraint= cpus-per-gpu= c/cpus-per-task=
 e/error= x/exclude= exclusive? export= G/gpus= gpus-per-node= gpus-per-task= gres= h/help ignore-pbs i/input=
 J/job-name= kill-on-invalid-dep= mem= mem-per-cpu= mem-per-gpu= mincpus= no-requeue w/nodelist= N/nodes= n/ntasks=
 ntasks-per-gpu= ntasks-per-node= tasks-per-node= open-mode= o/output= O/overcommit parsable Q/quiet requeue signal=
-gpu-bind= test-only t/time= anywhere json usage V/version W/wait wrap=
+gpu-bind= test-only t/time= anywhere json project= usage V/version W/wait wrap=
 """
 # These choose among a site's queues and accounts, send mail, or only tune speed.
 IGNORED = """

@@ -79,6 +79,7 @@ def translate(script: Script, status: Status, env: Mapping[str, str]) -> Transla
         strict=time_s is not None,
         name=name,
         note=settings.get("comment") or None,
+        project=settings.get("project"),
         rendezvous=layout.needs.node_count > 1,
         members=sweep.members if sweep else None,
         at_once=(sweep.at_once or None) if sweep else None,

@@ -41,6 +41,7 @@ class About(TypedDict, total=False):
     token: str
     kind: str
     note: str
+    project: str
     model: str
     snapshot: str
     gpus: int

@@ -62,7 +62,7 @@ def submit(cluster: Cluster, token: str, request: Request) -> str:
     awaited = tuple(label for label in request.after if _is_still_awaited(cluster, label))
     flags = _sbatch_options(replace(request, after=awaited), cluster)
     needs = request.needs
-    facts = {key: getattr(request, key) for key in ("kind", "note", "snapshot", "at_once", "after")}
+    facts = {key: getattr(request, key) for key in ("kind", "note", "project", "snapshot", "at_once", "after")}
     size = request.members and len(numbers(request.members))
     supervisor = bundle.script("supervisor", on_channel=False)
     answer: SlurmSubmission = cluster.login.ask(

@@ -48,6 +48,7 @@ def lease_view(record: Record, granted: Granted, member: int | None = None) -> L
         "kind": kind,
         "name": record.name,
         "note": about.get("note"),
+        "project": about.get("project"),
         "gpus": [{"node": node, "index": index, "uuid": None} for node, index in places] if began else [],
         "gpu_count": record.gpus,
         "node_count": record.node_count,

@@ -23,12 +23,13 @@ def test_a_foreground_job_has_my_directory_environment_streams_and_its_own_exit_
 
 
 def test_a_detached_job_shows_waits_logs_and_is_in_history(either):
-    first = either.hold("-g", "4", "-t", "1h", "--name", HOSTILE, "--note", HOSTILE)
+    first = either.hold("-g", "4", "-t", "1h", "--name", HOSTILE, "--note", HOSTILE, "--project", HOSTILE)
     either.gpu("extend", first, "30m")
     second = either.detach("run", "-g", "3", "--", "echo", "done at last")
     status, waiting = either.status(), either.lease(second)
     assert [(gpu["state"], gpu["leases"]) for gpu in status["nodes"][0]["gpus"]] == [("leased", [first])] * 4
     assert (status["leases"][0]["note"], status["contended"]) == (HOSTILE, True)
+    assert (status["leases"][0]["project"], waiting["project"]) == (HOSTILE, None)
     began, ends = (datetime.fromisoformat(status["leases"][0][key]) for key in ("started_at", "expires_at"))
     assert (ends - began).total_seconds() == pytest.approx(5400, abs=1)
     assert (waiting["state"], waiting["position"], bool(waiting["reason"])) == ("queued", 1, True)

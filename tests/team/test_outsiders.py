@@ -33,7 +33,7 @@ def logged_in(person, node):
 
 
 def test_somebody_who_has_not_joined_sees_holders_and_times_and_nothing_private(team):
-    bob, words = team.bob.name, ("--name", "secret-name", "--note", "secret-note")
+    bob, words = team.bob.name, ("--name", "secret-name", "--note", "secret-note", "--project", "secret-project")
     lease = team.bob.detach("run", "--on", "n2", "-t", "2h", *words, "--", *UNTIL_DONE)
     team.bob.detach("run", "--on", "n2", "-g", "2", *words, "--", "true")
     team.ann.gpu("node", "drain", "n1:1", "--note", "secret-fan")

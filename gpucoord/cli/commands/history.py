@@ -43,7 +43,7 @@ FIGURES = (
     *("peak_gpu_memory_mib", "mean_gpu_memory_mib", "peak_gpu_utilization_pct", "mean_gpu_utilization_pct"),
     *("peak_cpus", "mean_cpus", "peak_memory_mib", "mean_memory_mib", "gpus_used"),
 )
-CSV_TITLES = (*COLUMNS, "gpus", "nodes", "cpus", "memory_mib", "failure_cause", *FIGURES)
+CSV_TITLES = (*COLUMNS, "gpus", "nodes", "cpus", "memory_mib", "failure_cause", *FIGURES, "project")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

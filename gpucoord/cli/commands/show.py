@@ -191,6 +191,7 @@ def _facts(
     yield "Owner", describe.owner(lease)
     yield "Name", lease["name"]
     yield "Note", lease["note"]
+    yield "Project", lease.get("project")
     if tracker.state == "queued":
         yield from _wait_facts(lease, details)
     else:

@@ -54,6 +54,8 @@ def add_lease_flags(group: argparse._ActionsContainer, gpus_help: str) -> None:
     add("--strict", action="store_true", help="Stop the work when --time has passed, even if it is still busy.")
     add("--name", help="Show the lease under this name in `gpu status`.")
     add("--note", metavar="TEXT", help="Show this note to your teammates in `gpu status`.")
+    about = "Count the lease under this project in `gpu report`. The default is the name of your git repository."
+    add("--project", metavar="NAME", help=about)
 
 
 def add_waiting_flags(parser: argparse.ArgumentParser) -> None:
@@ -173,6 +175,7 @@ def read_request(
         holder=holder,
         name=args.name or None,
         note=args.note,
+        project=args.project,
         rendezvous=args.nodes is not None,
     )
 

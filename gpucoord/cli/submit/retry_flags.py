@@ -11,7 +11,7 @@ from gpucoord.common.units import parse_duration, parse_size
 from gpucoord.model.needs import Needs
 from gpucoord.model.request import Request
 
-VALUED = ("gpu-ids", "on", "type", "min-mem", "share", "cpus", "mem", "nodes", "port", "time", "note")
+VALUED = ("gpu-ids", "on", "type", "min-mem", "share", "cpus", "mem", "nodes", "port", "time", "note", "project")
 SWITCHES = ("strict", "restart", "preemptible")
 REMOVABLE = (*VALUED, *SWITCHES, "after")
 
@@ -68,6 +68,7 @@ def changed(old: Request, args: argparse.Namespace) -> Request:
         wait_s=0 if args.no_wait else None if args.wait is None else parse_duration(args.wait),
         name=args.name or old.name,
         note=old.note if args.note is None else args.note,
+        project=old.project if args.project is None else args.project,
         restart=old.restart or args.restart,
         preemptible=old.preemptible or args.preemptible,
         after=flags.read_after(args) or old.after,
@@ -92,6 +93,7 @@ def _without(old: Request, dropped: list[str]) -> Request:
         time_s=None if "time" in dropped else old.time_s,
         strict=old.strict and "strict" not in dropped and "time" not in dropped,
         note=None if "note" in dropped else old.note,
+        project=None if "project" in dropped else old.project,
         restart=old.restart and "restart" not in dropped,
         preemptible=old.preemptible and "preemptible" not in dropped,
         after=() if "after" in dropped else old.after,

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from gpucoord.model.needs import LONGEST_LABEL
 from gpucoord.model.request import MOST_STARTS, Request
 from gpucoord.node_programs.common.job_environment import without_a_lease
 from gpucoord.node_programs.jobs import inheritance
-from gpucoord.node_programs.project.listing import OWN_FOLDER, holds_home
+from gpucoord.node_programs.project.listing import OWN_FOLDER, holds_home, top_of_repository
 
 if TYPE_CHECKING:
     from gpucoord.node_programs.common.json_types import (
@@ -74,6 +75,14 @@ class Job:
         return short if os.path.isdir(short) and os.path.samefile(short, path) else os.path.realpath(path)
 
     @property
+    def repository_name(self) -> str | None:
+        """The name of the git repository that the job starts in. Asking git would cost a process."""
+        directory = self.directory
+        if not (top := directory and top_of_repository(os.path.realpath(directory))):
+            return None
+        return os.path.basename(_main_repository(top)).removesuffix(".git")[:LONGEST_LABEL] or None
+
+    @property
     def directory_to_prove(self) -> str | None:
         """The directory that nodes are asked to recognize. A retry needs that only if its old node could not answer."""
         if not self.again:
@@ -125,6 +134,20 @@ class Job:
             params = [(name, list(map(_portable, values))) for name, values in self.sweep["params"]]
             job["sweep"] = {**self.sweep, "params": params}
         return job
+
+
+def _main_repository(top: str) -> str:
+    """A linked worktree has a file in place of the folder `.git`, which says "gitdir: MAIN/.git/worktrees/NAME"."""
+    try:
+        with open(os.path.join(top, ".git"), "rb") as file:
+            own = os.fsdecode(file.readline(4096)).removeprefix("gitdir:").strip()
+    except OSError:
+        return top
+    worktrees = os.path.dirname(os.path.normpath(os.path.join(top, own)))
+    shared, name = os.path.split(worktrees)
+    if name != "worktrees":  # It is a submodule.
+        return top
+    return os.path.dirname(shared) if os.path.basename(shared).startswith(".") else shared
 
 
 def _portable(text: str) -> str:

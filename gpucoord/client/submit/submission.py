@@ -50,6 +50,11 @@ class Submission:
         env = dict(os.environ, **(job.env if job else {}))
         if request.needs.share_mib and not self._is_retry and (problem := job_environment.share_problem(env)):
             raise BadRequest(problem)
+        # The default is only for reports, which Slurm and older coordinators do not make by project.
+        if request.project is None and not self._is_retry and backend.supports(ops.MakeReport):
+            request = replace(request, project=(job or Job()).repository_name)
+        elif request.project is not None:
+            request = replace(request, project=request.project.strip() or None)
         self.request, self._staging = request, staging or Staging()  # A retry comes with the nodes that have its files.
         self.first_preview = self.preview()  # This comes first, because it waits for nodes that are still connecting.
         if "strict_time_s" in self.first_preview:

@@ -23,7 +23,7 @@ class Project:
 
     def __init__(self, directory: str) -> None:
         self.directory = os.path.realpath(directory)
-        top = _top_of_repository(self.directory)
+        top = top_of_repository(self.directory)
         self.root = top or self.directory
         index = meanwhile(lambda: _index_of(top) if top else [])
         self.status = git.status(top) if top else None
@@ -172,7 +172,7 @@ def _entries(root: str, folder: str) -> Iterator[str]:
             yield folder + entry.name + ("/" if entry.is_dir(follow_symlinks=False) else "")
 
 
-def _top_of_repository(folder: str) -> str | None:
+def top_of_repository(folder: str) -> str | None:
     """A repository that holds the home has its owner's dotfiles, and is not a project."""
     while not holds_home(folder):
         if os.path.exists(os.path.join(folder, ".git")):
