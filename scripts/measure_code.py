@@ -6,21 +6,13 @@ import sys
 import time
 from itertools import count
 
-from scripts.measuring import BIN, report, running_lab
-from tests.support.projects import commit, write
+from scripts.measuring import BIN, make_repository, report, running_lab
+from tests.support.projects import write
 
 ROUNDS = 21
 FROZEN_FILES, SENT_FILES = 500, 5000
 AS_LAPTOP = ["unshare", "--uts", "sh", "-c", 'hostname laptop && exec "$@"', "-"]
 GPU = str(BIN / "gpu")
-
-
-def make_repository(root, files):
-    """Every file is code, which is the most work for gpucoord. Each has about 4 KiB."""
-    write(root, {f"pkg{n // 50}/module{n}.py": f"VALUE_{n} = {n}  # a line of code\n" * 120 for n in range(files)})
-    for path in root.rglob("*"):  # git reads a file again and again if it is as new as the index.
-        os.utime(path, (time.time() - 3600,) * 2)
-    commit(root)
 
 
 def milliseconds(lab, commands, before=lambda: None, after=lambda result: None):

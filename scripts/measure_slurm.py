@@ -1,36 +1,50 @@
 """gpucoord beside a real Slurm, tuned and with no accounting, on one node of 8 GPUs. Each side takes its turn."""
 
+import contextlib
 import os
 import random
 import select
-import shutil
+import shlex
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from gpucoord.node_programs.common import procs
-from scripts.measuring import BIN, GPUS, median_seconds, memory_mib, report, running_lab
+from scripts.measuring import GPUS, ROUNDS, memory_mib, report, running_team
 from tests.support.slurm import Slurm
 from tests.support.waiting import eventually
 
-STARTS, CHAIN, JOBS, BATCHES = 21, 22, 200, 3
+STARTS, CHAIN, JOBS, BATCHES = 31, 22, 200, 3
 PATIENCE_S = 300
+MOST_DAEMONS_RATIO = 2.3
 
 
 class Side:
-    """Jobs write a line to a pipe, which is timed as it arrives."""
+    """Commands are typed into a shell that stays open. Jobs write a line to a pipe, which is timed as it arrives."""
 
-    def __init__(self, lab, entry, env):
-        self._lab, self.entry, self.env = lab, entry, env
-        os.mkfifo(pipe := lab.root / f"{type(self).__name__}.pipe")
+    def __init__(self, team, shell):
+        self._team, self._shell = team, shell
+        self._path = team.root / type(self).__name__
+        os.mkfifo(pipe := self._path.with_suffix(".pipe"))
+        pipe.chmod(0o666)
         self._pipe, self.mark = os.open(pipe, os.O_RDWR), f"echo > {pipe}"
 
-    def spawn(self, words):
-        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        return subprocess.Popen([*self.entry, *words], env=self.env, cwd=self._lab.project, **quiet)
+    @contextlib.contextmanager
+    def typing(self, words, times=1):
+        """Start the command, and wait for its end when the block is over."""
+        line = f"{shlex.join(words)} </dev/null >/dev/null 2>&1 || failed=1"
+        os.write(self._shell.stdin.fileno(), f'for _ in {{1..{times}}}; do {line}; done; echo "$failed"\n'.encode())
+        yield
+        if self._shell.stdout.readline().strip():
+            sys.exit(f"this command failed: {shlex.join(words)}")
+
+    def run(self, words):
+        with self.typing(words):
+            pass
 
     def marks(self, number):
         moments = []
@@ -40,50 +54,66 @@ class Side:
             moments += [time.perf_counter()] * len(os.read(self._pipe, number - len(moments)))
         return moments
 
-    def seconds_to_marks(self, commands, number):
+    def until_marks(self, words, jobs=1, times=1):
+        """Return the seconds until the last job's first instruction, and the machine's CPU time for each job, in ms."""
         eventually(self.is_idle)
         time.sleep(random.random())  # Slurm acts on the second, so every phase of it is tried
+        began, used = time.perf_counter(), busy_seconds()
+        with self.typing(words, times):
+            last = self.marks(jobs)[-1]
+            return last - began, (busy_seconds() - used) / jobs * 1000
+
+    def start(self):
+        return self.until_marks(self.submit(self.mark))
+
+    def start_in_foreground(self):
+        return self.until_marks(self.foreground(self.mark))
+
+    def array(self):
+        return self.until_marks(self.submit(self.mark, "--array", f"1-{JOBS}"), JOBS)
+
+    def loop(self):
+        return self.until_marks(self.submit(self.mark), JOBS, times=JOBS)
+
+    def list_jobs(self):
         began = time.perf_counter()
-        for words in commands[:-1]:
-            self.spawn(words).wait()
-        with self.spawn(commands[-1]):
-            return self.marks(number)[-1] - began
+        self.run(self.listing)
+        return [time.perf_counter() - began]
 
-    def start_s(self):
-        return self.seconds_to_marks([self.submit(self.mark)], 1)
-
-    def foreground_s(self):
-        return self.seconds_to_marks([self.foreground(self.mark)], 1)
-
-    def array_s(self):
-        return self.seconds_to_marks([self.submit(self.mark, "--array", f"1-{JOBS}")], JOBS)
-
-    def loop_s(self):
-        return self.seconds_to_marks([self.submit(self.mark)] * JOBS, JOBS)
-
-    def handover_s(self):
+    def hand_over(self):
         """Each job needs the whole node. All are in line before the first ends."""
-        go = self._lab.root / f"{type(self).__name__}.go"
-        self.spawn(self.submit(f"until [ -e {go} ]; do sleep 0.1; done", gpus=GPUS)).wait()
+        go = self._path.with_suffix(".go")
+        self.run(self.submit(f"until [ -e {go} ]; do sleep 0.1; done", gpus=GPUS))
         for number in range(CHAIN):
-            self.spawn(self.submit(f"{self.mark}; sleep {0.2 + number / CHAIN}; {self.mark}", gpus=GPUS)).wait()
+            self.run(self.submit(f"{self.mark}; sleep {0.2 + number / CHAIN}; {self.mark}", gpus=GPUS))
         go.touch()
         moments = self.marks(2 * CHAIN)
-        return statistics.median(start - end for end, start in zip(moments[1:-1:2], moments[2::2], strict=True))
+        return [statistics.mean(start - end for end, start in zip(moments[1:-1:2], moments[2::2], strict=True))]
 
 
 class Ours(Side):
+    listing = ("gpu", "status")
+
+    def __init__(self, team):
+        super().__init__(team, team.bob.spawn("bash", stdin=subprocess.PIPE))
+
     def submit(self, script, *flags, gpus=1):
-        return [BIN / "gpu", "run", "-d", "-g", str(gpus), *flags, "--", "sh", "-c", script]
+        return ["gpu", "run", "-d", "-g", str(gpus), *flags, "--", "sh", "-c", script]
 
     def foreground(self, script):
-        return [BIN / "gpu", "run", "--", "sh", "-c", script]
+        return ["gpu", "run", "--", "sh", "-c", script]
 
     def is_idle(self):
-        return not self._lab.status()["leases"]
+        return not self._team.status()["leases"]
 
 
 class Theirs(Side):
+    listing = ("squeue",)
+
+    def __init__(self, team):
+        shell = team.spawn(*team.slurm.entry, "bash", env=team.slurm.env, stdin=subprocess.PIPE)
+        super().__init__(team, shell)
+
     def submit(self, script, *flags, gpus=1):
         return ["sbatch", f"--gres=gpu:{gpus}", "--mem=1M", "--output=/dev/null", *flags, "--wrap", script]
 
@@ -91,64 +121,78 @@ class Theirs(Side):
         return ["srun", "--gres=gpu:1", "--mem=1M", "sh", "-c", script]
 
     def is_idle(self):
-        return not self._lab.slurm.run("squeue", "-h").stdout
+        return not self._team.slurm.run("squeue", "-h").stdout
+
+
+def busy_seconds():
+    """Return the CPU time that the whole machine has used. Nothing else should run on it meanwhile."""
+    user, nice, system = Path("/proc/stat").read_text().split()[1:4]
+    return (int(user) + int(nice) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def in_turns(sides, measure, rounds):
-    times = [[measure(side) for side in sides] for _ in range(rounds)]
-    return tuple(map(statistics.median, zip(*times, strict=True)))
+    """Return each side's mean, for each of the values that `measure` returns."""
+    results = [[measure(side) for side in sides] for _ in range(rounds)]
+    means = [list(map(statistics.mean, zip(*of_side, strict=True))) for of_side in zip(*results, strict=True)]
+    return list(zip(*means, strict=True))
 
 
-def daemons_mib(lab):
-    """A supervisor, or a slurmstepd, comes on top for each running job."""
+def daemons_mib(team):
+    """A supervisor, or a slurmstepd, comes on top for each running job. So does the gate of a teammate who has one."""
+    eventually(lambda: not any(procs.Stat(pid).name == "slurmstepd" for pid in set(team.processes())))
     by_name = {}
-    for pid in set(lab.processes()):
+    for pid in set(team.processes()):
         by_name.setdefault(procs.Stat(pid).name, set()).add(pid)
     ours = {
         *by_name[procs.COORDINATOR],
-        *by_name["tmux: server"],
-        *lab.node_programs("probe"),
-        *lab.node_programs("gate"),
+        *by_name.get("tmux: server", ()),
+        *team.node_programs("probe"),
+        *team.node_programs("gate"),
     }
     theirs = {pid for name in ("slurmctld", "slurmscriptd", "slurmd", "munged") for pid in by_name.get(name, ())}
     return tuple(sum(memory_mib(pid, "VmRSS") for pid in pids) for pids in (ours, theirs))
 
 
-def main():
-    with running_lab(1) as lab:
-        lab.run("sh", "-c", "git init -q && git add .")  # a job that has waited looks for changed code
-        lab.gpu("slurm-config", str(lab.root / "exported"))
-        try:
-            lab.slurm = Slurm(lab, lab.root / "exported", with_accounting=False)
-        except pytest.skip.Exception as reason:
-            sys.exit(str(reason))
-        # Slurm's commands are run through nsenter, so ours pay for an exec too.
-        sides = ours, theirs = (
-            Ours(lab, [shutil.which("env")], lab.env),
-            Theirs(lab, lab.slurm.entry, lab.env | lab.slurm.env),
-        )
-        listings = {
-            "ours": ([*ours.entry, BIN / "gpu", "status"], ours.env),
-            "theirs": ([*theirs.entry, "squeue"], theirs.env),
-        }
-        rows = [
-            ("gpu run -d, or sbatch, to the first instruction, s", 0.6, *in_turns(sides, Side.start_s, STARTS)),
-            ("one job's exit to the next one's start, s", 0.35, *in_turns(sides, Side.handover_s, 1)),
-            (f"{JOBS} trivial jobs, as an array, s", 0.5, *in_turns(sides, Side.array_s, BATCHES)),
-            (f"{JOBS} trivial jobs, from a shell loop, s", 0.5, *in_turns(sides, Side.loop_s, 1)),
-            ("gpu run, or srun, to the first instruction, s", None, *in_turns(sides, Side.foreground_s, STARTS)),
-            ("gpu status, or squeue, s", None, *median_seconds(listings).values()),
-            ("daemons' memory, MiB", None, *daemons_mib(lab)),
-        ]
-        version = lab.slurm.run("sinfo", "--version").stdout.strip()
+def measure(team):
+    """Return rows of a label, the most that the ratio may be, our value and Slurm's."""
+    team.ann.gpu("slurm-config", str(exported := team.project / "exported"))
+    team.slurm = Slurm(team, exported.rename(team.root / "exported"), with_accounting=False)
+    sides = ours, theirs = Ours(team), Theirs(team)
+    ours.start()  # The first job stores the code, and opens the login.
+    (start, _) = in_turns(sides, Side.start, STARTS)
+    (foreground, _) = in_turns(sides, Side.start_in_foreground, STARTS)
+    with running_team(head=0, node1=GPUS) as apart:
+        (away := Ours(apart)).start()
+        (start_away, _) = in_turns((away, theirs), Side.start, STARTS)
+    array, array_cpu = in_turns(sides, Side.array, BATCHES)
+    loop, loop_cpu = in_turns(sides, Side.loop, 1)
+    return [
+        ("gpu run -d, or sbatch, to the first instruction, s", 0.2, *start),
+        ("the same on another node, s", 0.25, *start_away),
+        ("one job's exit to the next one's start, s", 0.35, *in_turns(sides, Side.hand_over, 1)[0]),
+        (f"{JOBS} trivial jobs, as an array, s", 0.2, *array),
+        ("  CPU for each job, ms", None, *array_cpu),
+        (f"{JOBS} trivial jobs, from a shell loop, s", 0.9, *loop),
+        ("  CPU for each job, ms", None, *loop_cpu),
+        ("gpu run, or srun, to the first instruction, s", 2.5, *foreground),
+        ("gpu status, or squeue, s", None, *in_turns(sides, Side.list_jobs, ROUNDS)[0]),
+        ("daemons' memory, MiB", MOST_DAEMONS_RATIO, *daemons_mib(team)),
+    ], array_cpu[0]
 
-    print(f"{f'{version}; {os.cpu_count()} cores':52}{'gpucoord':>9}{'Slurm':>9}{'ratio':>7}")
+
+def main():
+    try:
+        with running_team(node1=GPUS) as team:
+            rows, array_cpu_ms = measure(team)
+            version = team.slurm.version
+    except pytest.skip.Exception as reason:
+        sys.exit(str(reason))
+    print(f"{f'Slurm {version}; {os.cpu_count()} cores':52}{'gpucoord':>9}{'Slurm':>9}{'ratio':>7}")
     for label, _, mine, its in rows:
         print(f"{label:52}{mine:9.3f}{its:9.3f}{mine / its:7.2f}")
     print()
-    return report(
-        [(f"{label.removesuffix(', s')} / Slurm", mine / its, most) for label, most, mine, its in rows if most]
-    )
+    ratios = [(f"{label.removesuffix(', s')} / Slurm", mine / its, most) for label, most, mine, its in rows if most]
+    return report([*ratios, ("CPU for each job of the array, ms", array_cpu_ms, 25)])
 
 
 if __name__ == "__main__":

@@ -12,12 +12,16 @@ from pathlib import Path
 
 import gpucoord
 from tests.support.cluster import Cluster
+from tests.support.installation import shared_installation
 from tests.support.nvml import build_nvml
+from tests.support.projects import commit, write
+from tests.support.site import Site
 
 BIN = Path(sys.executable).parent
 GPUS = 8
 ROUNDS = 40
 REST_S = 60
+PROJECT_FILES = 500
 
 
 @contextlib.contextmanager
@@ -31,6 +35,32 @@ def running_lab(nodes, own_disks=False):
         lab.boot(**({"head": 0} if own_disks else {}))
         lab.gpu("init", *names)
         yield lab
+
+
+@contextlib.contextmanager
+def running_team(**gpus):
+    """ann coordinates with the default settings. bob has joined, is on her machine, and works in a git project."""
+    with (
+        shared_installation() as python,
+        tempfile.TemporaryDirectory() as folder,
+        Site(python, build_nvml(folder), None) as team,
+    ):
+        for programs in (team.bin, team.driverless_bin):
+            (programs / "gpu").write_text(f"#!{python}\n" + (BIN / "gpu").read_text().partition("\n")[2])
+        team.build(people=("ann", "bob"), **gpus)
+        team.ann.gpu("init", *(name for name, count in gpus.items() if count))
+        team.bob.join()
+        make_repository(team.project, PROJECT_FILES)
+        subprocess.run(["chown", "-R", f"{team.bob.name}:", team.project], check=True)
+        yield team
+
+
+def make_repository(root, files):
+    """Every file is code, which is the most work for gpucoord. Each has about 4 KiB."""
+    write(root, {f"pkg{n // 50}/module{n}.py": f"VALUE_{n} = {n}  # a line of code\n" * 120 for n in range(files)})
+    for path in root.rglob("*"):  # git reads a file again and again if it is as new as the index.
+        os.utime(path, (time.time() - 3600,) * 2)
+    commit(root)
 
 
 def median_seconds(commands):
