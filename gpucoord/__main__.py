@@ -8,7 +8,12 @@ def main() -> int:
     _leave_pythonpath_to_jobs()
     from gpucoord.cli.main import main as run_command
 
-    return run_command()
+    code = run_command()
+    # Freeing every object takes a tenth of a short command's time. It is skipped unless a library has work to finish.
+    # The command has flushed its output.
+    if "atexit" not in sys.modules:
+        os._exit(code)
+    return code
 
 
 def _leave_pythonpath_to_jobs() -> None:

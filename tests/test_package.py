@@ -78,7 +78,7 @@ import sys
 from gpucoord.cli.main import main
 sys.addaudithook(lambda event, args: event == "subprocess.Popen" and print("it ran", args[0]))
 sys.argv = "gpu run -d --on n1 true".split()
-print(main(), sys.modules.keys() & {"pathlib", "tempfile"})
+print(main(), sys.modules.keys() & {"pathlib", "tempfile", "typing", "dataclasses"})
 """
     assert cluster.run(sys.executable, "-c", source).stdout == "1\n0 set()\n"
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from typing import TYPE_CHECKING
 
 from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
@@ -11,6 +10,7 @@ from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.common.strings import commas
 from gpucoord.text import describe
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.api.leases import LeaseView
 

@@ -22,7 +22,7 @@ def main() -> int:
         sys.stdout.reconfigure(errors="replace")
     code = _outcome(words)
     if code and _is_for_eval(words):
-        print(f"sh -c 'exit {code}'")  # `eval` of nothing would succeed, and the script would go on
+        print(f"sh -c 'exit {code}'", flush=True)  # `eval` of nothing would succeed, and the script would go on
     return code
 
 

@@ -102,7 +102,7 @@ class Connection(Backend):
         if self.supports(ops.GetRoster):  # An older coordinator refuses a key that it does not know.
             message["gpu_version"] = __version__
         if isinstance(operation, ops.PreviewRequest | ops.Submit):
-            from gpucoord.model.request_json import to_json  # This loads dataclasses, which `gpu status` does not need.
+            from gpucoord.model.request_json import to_json  # `gpu status` needs none of the model.
 
             message["request"] = to_json(operation.request, message.pop("staging"))
         with contextlib.suppress(OSError):  # If the coordinator has hung up, its last line may say why.

@@ -6,7 +6,6 @@ import os
 import shlex
 import socket
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from gpucoord.client import team_file
 from gpucoord.common.errors import GpuError
@@ -15,6 +14,7 @@ from gpucoord.ssh.login import Login
 from gpucoord.ssh.node_access import NodeAccess
 from gpucoord.ssh.openssh import NOWHERE, SshTarget, is_configured
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.api.backend import Backend
     from gpucoord.api.nodes import Route

@@ -13,7 +13,7 @@ from gpucoord.model.settings import Policy
 from gpucoord.model.snapshot import Node, Snapshot
 from gpucoord.resources.feasibility import Allocation
 from gpucoord.resources.gpu_shares import fraction_of
-from gpucoord.text.reasons import End, Notice, Reason, what_is_leased
+from gpucoord.text.reasons import End, Notice, Reason
 
 RENDEZVOUS_PORTS = range(20000, 29000)  # below torchrun's own default, and below those that Linux hands out
 
@@ -186,19 +186,15 @@ def extend(lease: Lease, seconds: float, policy: Policy, now: float) -> Change:
 
 
 def enter_overtime(lease: Lease) -> Change:
-    notice = Notice.PAST_ITS_TIME(label=lease.label, what=_what_it_has(lease))
+    notice = Notice.PAST_ITS_TIME(label=lease.label, what=lease.needs.in_words)
     return Change(replace(lease, overtime=True), "overtime", _warning(lease, notice))
-
-
-def _what_it_has(lease: Lease) -> str:
-    return what_is_leased(bool(lease.needs.gpus), lease.needs.takes_cpus_or_ram)
 
 
 def warn_of_reclaim(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Policy, now: float) -> Change:
     if grounds is Reclaim.IDLE:
         notice = Notice.IDLE(waiter=waiter.title, grace=policy.grace, label=lease.label)
     else:
-        notice = Notice.OVERTIME(waiter=waiter.title, what=_what_it_has(lease), grace=policy.grace)
+        notice = Notice.OVERTIME(waiter=waiter.title, what=lease.needs.in_words, grace=policy.grace)
     warned = replace(lease, reclaim=grounds, reclaim_at=now + policy.grace)
     return give_notice(warned, f"{grounds}_warning", str(notice), waiter.owner)
 
@@ -211,9 +207,9 @@ def take_back(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Policy, now
     if grounds is Reclaim.IDLE:
         return lapse(lease, now, End.IDLE(waiter=waiter.title))
     if grounds is Reclaim.OVERTIME:
-        reason = End.OVERTIME(waiter=waiter.title, what=_what_it_has(lease))
+        reason = End.OVERTIME(waiter=waiter.title, what=lease.needs.in_words)
         return Change(lease.stop(str(reason), grounds), "stopping", _orders(lease, "stop"))
-    stopped = lease.stop(str(End.PREEMPTED(waiter=waiter.title, what=_what_it_has(lease))), grounds)
+    stopped = lease.stop(str(End.PREEMPTED(waiter=waiter.title, what=lease.needs.in_words)), grounds)
     warning = _warning(lease, Notice.PREEMPTED(label=lease.label, grace=policy.kill_after))
     return Change(stopped, "preempted", (*warning, *_orders(lease, "preempt")), other=waiter.owner)
 

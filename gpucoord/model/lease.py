@@ -185,8 +185,8 @@ class Lease(_WithCache):
     @cached_property
     def placement_key(self) -> tuple[object, ...]:
         """Everything that decides which GPUs the lease could ever have. Its account comes first."""
-        # This is a plain tuple because `plan` hashes it many times, and a dataclass does that slowly.
-        needs = tuple(getattr(self.needs, name) for name in Needs.__slots__)
+        # This is a plain tuple because `plan` hashes it many times, and a record does that slowly.
+        needs = tuple(getattr(self.needs, name) for name in Needs.__annotations__)
         where = self.listed_nodes, *self.admission.ruled_out
         return self.account, self.request.kind, needs, where, self.request.preemptible
 

@@ -5,15 +5,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+
+from gpucoord.common.records import record, replace
 
 LONGEST_LABEL = 500
 AUTO_PORT, MOST_PORTS = 0, 16
 PORT_RULE = "--port is `auto`, or the port that your server listens on, from 1024 to 65535"
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Needs:
     gpus: int = 1  # how many on each node
     node_count: int = 1
@@ -42,6 +42,11 @@ class Needs:
         return bool(self.cpus or self.memory_mib or not self.gpus)
 
     @property
+    def in_words(self) -> str:
+        """What a waiting request may need of such a lease, in words that follow "needs its"."""
+        return "CPUs or RAM" if not self.gpus else "GPUs, CPUs or RAM" if self.takes_cpus_or_ram else "GPUs"
+
+    @property
     def goes_beyond_gpus(self) -> bool:
         return bool(self.fixed_ports) or self.takes_cpus_or_ram
 
@@ -54,7 +59,7 @@ class Needs:
     def fixed_ports(self) -> tuple[int, ...]:
         return tuple(filter(None, self.ports)) if self.ports else self.all_ports
 
-    def with_ports(self, ports: Sequence[int]) -> Self:
+    def with_ports(self, ports: Sequence[int]) -> "Needs":
         """One fixed port is stored as `port`, as 0.8 sends and stores it."""
         is_one_fixed = len(ports) == 1 and ports[0] != AUTO_PORT
         return replace(self, port=ports[0], ports=()) if is_one_fixed else replace(self, port=None, ports=tuple(ports))

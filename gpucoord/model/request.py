@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import chain
-from typing import Self
 
 from gpucoord.common.errors import BadRequest
+from gpucoord.common.records import field, record, replace
 from gpucoord.common.strings import commas
 from gpucoord.common.units import LONGEST_S
 from gpucoord.model import sweep
@@ -32,7 +31,7 @@ class Kind(StrEnum):
         return self in (Kind.JOB, Kind.SHELL)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Request:
     """What somebody asked for. Making one that contradicts itself raises BadRequest."""
 
@@ -74,7 +73,7 @@ class Request:
         return self.preemptible or self.restart or self.requeue
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Staging:
     """What the client found when it took the job's file to the nodes."""
 
@@ -86,7 +85,7 @@ class Staging:
     # The nodes where its directory is not the one that it was submitted in. Equal values mean the same directory.
     own_disks: dict[str, str] = field(default_factory=dict)
 
-    def near(self, ran_on: Sequence[str]) -> Self:
+    def near(self, ran_on: Sequence[str]) -> "Staging":
         """Return this staging with only the nodes that see the files which the job wrote on `ran_on`."""
         if not (self.own_disks and ran_on):
             return self
@@ -96,7 +95,7 @@ class Staging:
         return replace(self, nodes=nodes, ruled_out=self.ruled_out | away)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Admission:
     """The terms that the coordinator set when the request joined the queue. No client can choose them."""
 

@@ -1,14 +1,17 @@
 """A request and its staging as one flat JSON object, which is how they are sent and stored."""
 
-from dataclasses import fields
-from typing import Any
+from __future__ import annotations
 
 from gpucoord.model.needs import Needs
 from gpucoord.model.request import Kind, Request, Staging
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 STORED_AS = {"typed_on": "prefer", "files_on": "staged", "fingerprint": "shape"}
 KEYS: dict[type, dict[str, str]] = {
-    cls: {STORED_AS.get(field.name, field.name): field.name for field in fields(cls) if field.name != "needs"}
+    cls: {STORED_AS.get(name, name): name for name in cls.__annotations__ if name != "needs"}
     for cls in (Needs, Request, Staging)
 }
 

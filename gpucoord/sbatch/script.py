@@ -1,23 +1,20 @@
 """Reading a batch script and its options: the command line wins over SBATCH_* variables, and those over #SBATCH."""
 
-import contextlib
 import os
 import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from itertools import dropwhile
 from typing import NamedTuple
 
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import excerpt
-from gpucoord.node_programs.common.procs import SHELLS
 from gpucoord.sbatch import options
+from gpucoord.sbatch.header import AN_OPTION, header_of
 from gpucoord.sbatch.options import Settings
 
 LARGEST_SCRIPT = 4 * 2**20  # as Slurm's default
 DIRECTIVE = re.compile(r"#(?:SBATCH|SLURM)(.*)")
-AN_OPTION = r"(?m)^#SBATCH\s+-"
 # The options that a variable SBATCH_NAME sets, and then those whose variable has another name.
 BY_OWN_NAME = """
 account constraint container cpus-per-gpu clusters distribution error exclusive export gpu-bind gpus gpus-per-node
@@ -51,23 +48,11 @@ def read(words: Sequence[str], env: Mapping[str, str]) -> Script:
     _check(text, name)
     written, unread_line = directives(text, name)
     settings = options.combine(written, _from_variables(env), typed)
-    if "ignore-pbs" not in settings and (other := re.search(r"(?m)^#(PBS|BSUB)\s+-", _header(text))):
+    if "ignore-pbs" not in settings and (other := re.search(r"(?m)^#(PBS|BSUB)\s+-", header_of(text))):
         raise options.refusal(f"#{other[1]}", "write those lines as #SBATCH lines, or skip them with --ignore-pbs")
     return Script(
         text, command or ["sbatch"], os.path.basename(command[0]) if command else "sbatch", settings, unread_line
     )
-
-
-def advice_for_run(command: Sequence[str]) -> str | None:
-    """Return what to say if a command of `gpu run` is a script with #SBATCH lines."""
-    is_interpreter = os.path.basename(command[0]) in SHELLS or os.path.basename(command[0]).startswith("python")
-    words = list(dropwhile(lambda word: word.startswith("-"), command[1:])) if is_interpreter else command
-    if not (words and os.path.isfile(words[0])):
-        return None
-    with contextlib.suppress(OSError), open(words[0], "rb") as file:
-        if re.search(AN_OPTION, _header(file.read(2**16).decode(errors="replace"))):
-            return f"`gpu run` does not read #SBATCH lines. To have them read, use: gpu sbatch {shlex.join(words)}"
-    return None
 
 
 def _text_of(path: str | None) -> str:
@@ -98,15 +83,9 @@ def _check(text: str, name: str) -> None:
         raise BadRequest(f"{name} has only CR as line ends: convert it with `sed -i 's/\\r/\\n/g' {shlex.quote(name)}`")
 
 
-def _header(text: str) -> str:
-    """Return the lines before the first command."""
-    first = re.search(r"(?m)^[^\S\n]*[^\s#]", text)
-    return text[: first.start()] if first else text
-
-
 def directives(text: str, name: str) -> tuple[Settings, int | None]:
     """Return the options of the #SBATCH lines, and the number of the first such line that comes too late."""
-    header, words = _header(text), []
+    header, words = header_of(text), []
     for number, line in enumerate(header.split("\n"), start=1):
         if found := DIRECTIVE.match(line):
             words += _words_of(found[1], f"line {number} of {name}")

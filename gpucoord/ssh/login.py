@@ -1,5 +1,7 @@
 """The user's own login on another machine, with the system's ssh, so passwords, 2FA and jump hosts work as usual."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import shlex
@@ -8,11 +10,14 @@ import subprocess
 import sys
 import threading
 from functools import cache
-from typing import IO
 
 from gpucoord.common.errors import GpuError, Unreachable
 from gpucoord.ssh import open_logins
 from gpucoord.ssh.openssh import SshProblem, SshTarget, diagnose, is_refusal, last_line
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import IO
 
 MOST_JUMPS = 6
 UNATTENDED_S = 60

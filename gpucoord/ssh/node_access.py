@@ -1,5 +1,7 @@
 """The user's own way onto a node: directly if this is it, and otherwise with the system's ssh."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import json
@@ -12,7 +14,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import IO, Any, TypedDict
 
 from gpucoord.common.errors import GpuError
 from gpucoord.common.strings import ACCOUNT
@@ -22,14 +23,18 @@ from gpucoord.node_programs.loader import READY
 from gpucoord.ssh.login import Login, NodeLost, NoPython, StartUpFile, file_for_stderr
 from gpucoord.ssh.openssh import SSH_FAILED, blame_start_up_file, is_from_our_program, last_line
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import IO, Any, TypedDict
+
+    class RunKey(TypedDict):
+        """The arguments by which a node program finds the files of one attempt of a lease."""
+
+        token: str
+        attempt: int
+
+
 BEGIN_S = 25  # how long a program may take to begin, over a login that is open
-
-
-class RunKey(TypedDict):
-    """The arguments by which a node program finds the files of one attempt of a lease."""
-
-    token: str
-    attempt: int
 
 
 class NodeAccess:
@@ -44,12 +49,12 @@ class NodeAccess:
         self._python = sys.executable if self.is_direct else python
         self._state_home = state_dir and os.path.dirname(state_dir)
 
-    def renamed(self, name: str) -> "NodeAccess":
+    def renamed(self, name: str) -> NodeAccess:
         other = copy.copy(self)
         other.name = name
         return other
 
-    def as_other(self, name: str) -> "NodeAccess":
+    def as_other(self, name: str) -> NodeAccess:
         """Return the way onto the same node as another account, for somebody whose ssh can log in as that."""
         if not re.fullmatch(ACCOUNT, name):  # The name comes from the coordinator, and ssh may hand it to a shell.
             raise GpuError(f"{name!r} is not an account's name")
@@ -61,7 +66,7 @@ class NodeAccess:
         assert self._make_login
         return self._make_login()
 
-    def log_in(self) -> "NodeAccess":
+    def log_in(self) -> NodeAccess:
         """Log in now, while the terminal is free for a prompt. No other method ever prompts."""
         if not self.is_direct:
             self.login.open(may_prompt=True)
@@ -77,7 +82,7 @@ class NodeAccess:
         self.login.open()
         return self.login.command(bundle.shell_line(words), terminal)
 
-    def start(self, verb: str, program: str = "job_rpc", /, **args: object) -> "JobRpc":
+    def start(self, verb: str, program: str = "job_rpc", /, **args: object) -> JobRpc:
         source = bundle.script(program, verb=verb, args=args | {"node": self.name}, state_home=self._state_home)
         words, script = bundle.python_command(self._python, program, source)
         return JobRpc(self, self.command(words), script)

@@ -33,11 +33,6 @@ def _first_names(names: Sequence[str]) -> str:
     return commas(shown) + (f" and {len(names) - len(shown)} more" if shown != names else "")
 
 
-def what_is_leased(has_gpus: bool, has_cpus_or_ram: bool) -> str:
-    """Return what a waiting request may need of a lease, in words that follow "needs its"."""
-    return "CPUs or RAM" if not has_gpus else "GPUs, CPUs or RAM" if has_cpus_or_ram else "GPUs"
-
-
 FORMATS: dict[str, Callable[[Any], str]] = {
     "": str,
     "duration": format_duration,

@@ -17,7 +17,9 @@ NO_COMMAND = {"problem": "there is no command x", "summary": "no command"}
 
 def refusal(chdir=".", **results):
     nodes = {name: NodeAccess(name, None if name == "here" else object) for name in results}
-    return Stager("token", Job(["x"], chdir, request=Request(Kind.JOB)), nodes, results=results).refusal()
+    stager = Stager("token", Job(["x"], chdir, request=Request(Kind.JOB)), nodes)
+    stager.results = results
+    return stager.refusal()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from gpucoord.common.errors import BadRequest
 from gpucoord.model.needs import Needs
 from gpucoord.node_programs.jobs.batch_environment import file_name, node_list
 from gpucoord.sbatch import script, values
+from gpucoord.sbatch.header import advice_for_run
 from gpucoord.sbatch.translation import translate
 
 A100, RTX = "NVIDIA A100-SXM4-80GB", "NVIDIA GeForce RTX 4090"
@@ -167,8 +168,8 @@ def test_lines_that_are_not_read_are_pointed_out(tmp_path):
     assert "line 4" in late and "`module load`" in modules
     assert translate(script.read([str(path)], {}), STATUS, {"MODULESHOME": "/usr/share/lmod"}).remarks == [late]
     for command in ([str(path), "x y"], ["bash", "-l", str(path), "x y"]):
-        assert script.advice_for_run(command).endswith(f"gpu sbatch {path} 'x y'")
-    assert script.advice_for_run(["cat", str(path)]) is None
+        assert advice_for_run(command).endswith(f"gpu sbatch {path} 'x y'")
+    assert advice_for_run(["cat", str(path)]) is None
     path.write_text("#!/bin/sh\n#PBS -l ngpus=2\ntrue\n")
     with pytest.raises(BadRequest, match="#PBS cannot"):
         script.read([str(path)], {})

@@ -18,7 +18,6 @@ Examples:
 import argparse
 import os
 import time
-from dataclasses import replace
 
 from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
@@ -35,6 +34,7 @@ from gpucoord.client.submit.job import Job
 from gpucoord.client.submit.submission import Submission
 from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.common.moments import parse_moment
+from gpucoord.common.records import replace
 from gpucoord.common.strings import commas
 from gpucoord.model.request import Kind, Request
 

@@ -24,7 +24,6 @@ Examples:
 
 import argparse
 import re
-from dataclasses import replace
 
 from gpucoord.cli.foreground.keyboard import Keyboard
 from gpucoord.cli.interrupts import raise_on_interrupt
@@ -38,7 +37,8 @@ from gpucoord.client.submit.placeholders import read_placeholders
 from gpucoord.client.submit.submission import Submission
 from gpucoord.client.submit.sweep_flags import read_sweep
 from gpucoord.common.errors import BadRequest, GpuError
-from gpucoord.sbatch.script import advice_for_run
+from gpucoord.common.records import replace
+from gpucoord.sbatch.header import advice_for_run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,7 @@
 """Passing this process's input and terminal size on to a job."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import math
@@ -11,14 +13,16 @@ import threading
 import time
 import tty
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 from gpucoord.cli.foreground.piped_input import PipedInput
 from gpucoord.cli.output.terminal import say
 from gpucoord.node_programs.common import wire
 from gpucoord.ssh.node_access import JobRpc
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from gpucoord.node_programs.common.json_types import Foreground
 
 CHUNK = 65536
@@ -38,7 +42,7 @@ class Keyboard:
         self._sending = threading.Lock()
         self._reader = threading.Thread(target=self._pass_keys, daemon=True)
 
-    def describe(self) -> "Foreground":
+    def describe(self) -> Foreground:
         """Return what the supervisor needs to give the job the same kinds of streams as this process has."""
         streams = ["terminal" if on_terminal else "pipe" for on_terminal in self._on_terminal]
         if os.path.sameopenfile(1, 2):

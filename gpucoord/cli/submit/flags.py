@@ -6,13 +6,13 @@ import os
 import re
 import stat
 from collections.abc import Iterable
-from dataclasses import replace
 
 from gpucoord.cli.lease_ids import lease_id
 from gpucoord.client.submit import job_name
 from gpucoord.client.submit.job import Job
 from gpucoord.client.submit.sweep_flags import Sweep
 from gpucoord.common.errors import BadRequest
+from gpucoord.common.records import replace
 from gpucoord.common.units import parse_duration, parse_size
 from gpucoord.model.needs import AUTO_PORT, PORT_RULE, Needs
 from gpucoord.model.request import Kind, Request
@@ -233,7 +233,7 @@ def _hide_values(settings: Iterable[str]) -> None:
 
 def refuse_borrowed_files(words: Iterable[str]) -> None:
     """Refuse files from `<(...)` or `3<file`. They are open only in this process, and a job is not its child."""
-    for word in words:
+    for word in (word for word in words if "/" in word):
         paths = [found[0] for found in re.finditer(DESCRIPTOR, word) if _is_from_the_shell(int(found[1]))]
         paths += [word] if re.match(SHORT_LIVED_FILE, word) and os.path.exists(word) else []
         if paths:

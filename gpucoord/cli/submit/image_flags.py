@@ -2,11 +2,11 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING
 
 from gpucoord.common.errors import BadRequest
 from gpucoord.node_programs.containers.engines import is_file
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.node_programs.common.json_types import JobContainer
 

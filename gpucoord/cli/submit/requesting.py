@@ -3,7 +3,6 @@
 import os
 import shlex
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from gpucoord.cli.interrupts import withdrawn_if_interrupted
 from gpucoord.cli.output.json_result import set_result
@@ -18,8 +17,8 @@ from gpucoord.common.units import format_duration
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.sweep import numbers
 from gpucoord.text import describe
-from gpucoord.text.reasons import what_is_leased
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.api.leases import LeaseView
     from gpucoord.node_programs.common.json_types import Staged
@@ -92,7 +91,7 @@ def submit_and_leave(submission: Submission, as_json: bool, others: Sequence[str
     with withdrawn_if_interrupted(tracker):
         if submission.request.wait_s == 0:
             tracker.wait_for(lambda: tracker.state != "queued")
-        tracker.catch_up(lambda: tracker.blocked or tracker.state == "running", seconds=10)
+        tracker.wait_briefly(lambda: tracker.blocked or tracker.state == "running", seconds=10)
     tracker.check_started()
     if tracker.state == "queued" and submission.request.start_at and not tracker.lease["position"]:
         _confirm_booking(tracker, submission)
@@ -149,8 +148,7 @@ def _announce(tracker: Tracker, submission: Submission) -> None:
         if request.strict:
             terms += ", then it is stopped" if request.kind.has_session else ", then it ends"
         elif request.kind.has_session:
-            what = what_is_leased(bool(request.needs.gpus), request.needs.takes_cpus_or_ram)
-            terms += f"; after that it is stopped if somebody needs its {what}"
+            terms += f"; after that it is stopped if somebody needs its {request.needs.in_words}"
     elif request.kind is not Kind.JOB and request.needs.gpus and submission.first_preview["empty_limit_s"]:
         terms = f", until released or empty for {format_duration(submission.first_preview['empty_limit_s'])}"
     if not (request.needs.gpus or request.needs.cpus or request.needs.memory_mib or request.is_batch):

@@ -9,7 +9,6 @@ import re
 import threading
 import time
 from functools import partial
-from typing import TYPE_CHECKING
 
 from gpucoord.client import team_file
 from gpucoord.client.connection import gpu_user
@@ -17,10 +16,12 @@ from gpucoord.client.node_routes import joined_access
 from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.common.strings import commas
 from gpucoord.ssh.login import Login, LoginNeeded, can_prompt
-from gpucoord.ssh.node_access import NodeAccess, RunKey
+from gpucoord.ssh.node_access import NodeAccess
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.node_programs.common.json_types import LoggedRun, LoggedRuns
+    from gpucoord.ssh.node_access import RunKey
 
 ANSWER_S, ANSWER_ONCE_FOUND_S = 20, 1
 
@@ -57,7 +58,7 @@ def find_offline(lease_id: str | None) -> OfflineLease | None:
         found, key=lambda each: (not each[0]["rank"], each[0]["is_live"], each[0]["at"], each[0]["is_here"])
     )
     node = node.renamed(run["node"])  # Where homes are shared, any node has the files.
-    return OfflineLease(str(run["id"]), node, RunKey(token=run["token"], attempt=run["attempt"]), run["shell"])
+    return OfflineLease(str(run["id"]), node, {"token": run["token"], "attempt": run["attempt"]}, run["shell"])
 
 
 def _search(lease: str | None) -> list[tuple[LoggedRun, NodeAccess]]:

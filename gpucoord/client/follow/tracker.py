@@ -6,7 +6,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from gpucoord.api import operations as ops
 from gpucoord.client.connect import reach
@@ -20,6 +19,7 @@ from gpucoord.ssh.login import LoginNeeded
 from gpucoord.text import describe
 from gpucoord.text.describe import advice_lines
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.api.backend import Backend
     from gpucoord.api.leases import Advice, LeaseEvent, LeaseView, Tracking
@@ -186,12 +186,23 @@ class Tracker:
         try:
             self._reconnect()
             self.tracking = self._backend.call(ops.Track(lease=self.id), seconds)
-            while not self.ended and not condition() and (left := deadline - time.monotonic()) > 0:
-                self._wait_for_change(left)
         except KeptOut as error:  # This is the only way to learn why the lease was stopped.
             self._tell_once(str(error))
         except GpuError:
             pass
+        else:
+            self.wait_briefly(condition, deadline - time.monotonic())
+
+    def wait_briefly(self, condition: Callable[[], object], seconds: float) -> None:
+        """Wait in silence for the condition or the end. Give up after `seconds`, or if the back end does not answer."""
+        deadline = time.monotonic() + seconds
+        try:
+            while not self.ended and not condition() and (left := deadline - time.monotonic()) > 0:
+                self._wait_for_change(left)
+        except GpuError as error:
+            self._backend.close()  # The answer may still come, and would be taken for that of the next call.
+            if isinstance(error, KeptOut):
+                self._tell_once(str(error))
 
     def release(self, force: bool = False) -> None:
         self._reconnect()  # An interrupted call may have left its answer unread on the old connection.

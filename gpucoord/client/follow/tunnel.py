@@ -7,13 +7,13 @@ import socket
 import subprocess
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from gpucoord.client.follow.tracker import Tell, Tracker
 from gpucoord.common.errors import GpuError
 from gpucoord.node_programs.common import host
 from gpucoord.ssh.node_access import NodeAccess
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.node_programs.common.json_types import RunDetails
 

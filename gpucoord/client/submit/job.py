@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from gpucoord.common.records import field, record
 from gpucoord.model.needs import LONGEST_LABEL
 from gpucoord.model.request import MOST_STARTS, Request
 from gpucoord.node_programs.common.job_environment import without_a_lease
 from gpucoord.node_programs.jobs import inheritance
 from gpucoord.node_programs.project.listing import OWN_FOLDER, holds_home, top_of_repository
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.node_programs.common.json_types import (
         Batch,
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Job:
     command: list[str] | None = None  # None opens the user's shell
     chdir: str | None = None

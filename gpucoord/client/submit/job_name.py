@@ -52,15 +52,16 @@ DISTRIBUTED = Launcher(
     module="-m --module",
 )
 LAUNCHERS = {
-    r"(ba|da|k|z|fi|t?c)?sh": SHELL,
-    r"(i?python|pypy)[\d.]*t?": PYTHON,
-    r"torchrun|accelerate|deepspeed|torch\.distributed\.(run|launch)|accelerate\.commands\.launch": DISTRIBUTED,
-    r"pdb|cProfile": Launcher("script", valued="-c -o -s", module="-m"),
-    r"Rscript": Launcher("script", switches="--vanilla --verbose --no-save --no-restore --no-init-file", inline="-e"),
-    r"julia": Launcher("script", switches="--project -i -q", valued="-t --threads -p --procs -J", inline="-e -E"),
-    r"node|perl|ruby|lua": Launcher("script", switches="-w", inline="-e -E -p --eval"),
-    r"streamlit|marimo": Launcher("python script", after="run edit"),
-    r"uv|poetry|pdm|pipenv|pixi|hatch": Launcher(
+    "sh bash dash ksh zsh fish csh tcsh": SHELL,
+    "python ipython pypy": PYTHON,
+    "torchrun accelerate deepspeed": DISTRIBUTED,
+    "torch.distributed.run torch.distributed.launch accelerate.commands.launch": DISTRIBUTED,
+    "pdb cProfile": Launcher("script", valued="-c -o -s", module="-m"),
+    "Rscript": Launcher("script", switches="--vanilla --verbose --no-save --no-restore --no-init-file", inline="-e"),
+    "julia": Launcher("script", switches="--project -i -q", valued="-t --threads -p --procs -J", inline="-e -E"),
+    "node perl ruby lua": Launcher("script", switches="-w", inline="-e -E -p --eval"),
+    "streamlit marimo": Launcher("python script", after="run edit"),
+    "uv poetry pdm pipenv pixi hatch": Launcher(
         "command",
         after="run",
         switches="-q -v --quiet --frozen --locked --no-sync --no-project --no-dev --isolated --active --offline "
@@ -69,24 +70,24 @@ LAUNCHERS = {
         "--env-file --environment --manifest-path",
         module="-m --module",
     ),
-    r"conda|mamba|micromamba": Launcher(
+    "conda mamba micromamba": Launcher(
         "command", after="run", switches="--no-capture-output --live-stream", valued="-n -p --name --prefix --cwd"
     ),
-    r"env": Launcher("command", switches="-i --ignore-environment", valued="-u -C --unset --chdir", inline="-S"),
-    r"exec|nohup|setsid|time|nice|stdbuf": Launcher("command", switches="-p -v -w", valued="-a -n -f -i -o -e"),
-    r"timeout": Launcher("command", switches="--foreground --preserve-status", valued="-k -s --signal", skips=1),
-    r"taskset": Launcher("command", switches="-c --cpu-list", skips=1),
-    r"mpirun|mpiexec|horovodrun": Launcher(
+    "env": Launcher("command", switches="-i --ignore-environment", valued="-u -C --unset --chdir", inline="-S"),
+    "exec nohup setsid time nice stdbuf": Launcher("command", switches="-p -v -w", valued="-a -n -f -i -o -e"),
+    "timeout": Launcher("command", switches="--foreground --preserve-status", valued="-k -s --signal", skips=1),
+    "taskset": Launcher("command", switches="-c --cpu-list", skips=1),
+    "mpirun mpiexec horovodrun": Launcher(
         "command", switches="--oversubscribe --allow-run-as-root", valued="-n -np -x -H --bind-to --map-by"
     ),
 }
 
 # In a shell's text, these commands only prepare or report on the work.
-CHORES = (
-    r"cd|pushd|popd|source|\.|export|unset|set|ulimit|umask|trap|eval|module|ml|conda|mamba|micromamba|pip3?|uv|git"
-    r"|mkdir|cp|mv|rm|ln|rsync|tar|touch|cat|tee|echo|printf|date|env|hostname|nvidia-smi|sleep|wait|test|\[|:|true"
-    r"|false|exit|for|done|fi|\}"
-)
+CHORES = """
+cd pushd popd source . export unset set ulimit umask trap eval module ml conda mamba micromamba pip pip3 uv git mkdir cp
+mv rm ln rsync tar touch cat tee echo printf date env hostname nvidia-smi sleep wait test [ : true false
+exit for done fi }
+"""
 BEFORE_A_COMMAND = ("if", "then", "else", "elif", "while", "until", "do", "!", "{")
 _SUBSTITUTION = r"\$\([^()]*\)|\$\{[^{}]*\}|`[^`]*`|\\."
 _WORD = rf"""(?:{_SUBSTITUTION}|'[^']*'|"(?:{_SUBSTITUTION}|[^"\\])*+"|(?!\$')[^\s;&|()<>'"`\\])++"""
@@ -135,7 +136,9 @@ def _plain(path: str) -> str | None:
 
 
 def _launcher(program: str) -> Launcher | None:
-    return next((launcher for names, launcher in LAUNCHERS.items() if re.fullmatch(names, program)), None)
+    if program.startswith(("python", "ipython", "pypy")):
+        program = program.removesuffix("t").rstrip("0123456789.")  # The t is that of a build without the GIL.
+    return next((launcher for names, launcher in LAUNCHERS.items() if program in names.split()), None)
 
 
 def _operand(launcher: Launcher, arguments: Sequence[str]) -> tuple[str, Sequence[str]]:
@@ -207,7 +210,7 @@ def _python_script_among(words: Sequence[str]) -> str | None:
 def _in_shell_text(text: str, depth: int) -> tuple[str | None, str]:
     """Name the text after its first script or module, or else after its first program that is not a chore."""
     found = [(words[0], *_what_runs(words, depth)) for words in _shell_commands(text)]
-    work = [(first, name) for first, name, _ in found if name and not re.fullmatch(CHORES, name)]
+    work = [(first, name) for first, name, _ in found if name and name not in CHORES.split()]
     own = [name for first, name in work if (name != first and not _launcher(name)) or re.fullmatch(SCRIPT, name)]
     summary = " ".join(f"{name} {inner}" for _, name, inner in found)
     return next(iter([*own, *(name for _, name in work)]), None), summary

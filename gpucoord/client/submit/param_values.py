@@ -9,9 +9,7 @@ from gpucoord.node_programs.jobs.sweep_grid import variable_of
 
 NAME = r"\+{0,2}[A-Za-z_][\w./@-]*"  # Hydra writes a new key as +key, and a config group as db/engine@main.
 # A quote counts only where a value or an item begins, so that the apostrophe in "it's" is a plain character.
-PIECE = re.compile(
-    r"""\\[][(){},]|(?<![^,\[({:= ])(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')(?![^,\])}: ])|.""", re.DOTALL
-)
+PIECE = r"""(?s)\\[][(){},]|(?<![^,\[({:= ])(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')(?![^,\])}: ])|."""
 
 
 def read_params(settings: Sequence[str]) -> dict[str, list[str]]:
@@ -36,7 +34,7 @@ def read_params(settings: Sequence[str]) -> dict[str, list[str]]:
 def _split(name: str, listed: str) -> list[str]:
     """Split at the commas outside brackets and quotes. Those stay in the value, for the program to read."""
     values, depth, has_inner_comma = [""], 0, False
-    for piece in PIECE.findall(listed):
+    for piece in re.findall(PIECE, listed):
         if piece == "," and not depth:
             values.append("")
             continue

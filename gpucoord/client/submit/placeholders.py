@@ -7,27 +7,28 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 from gpucoord.client.submit.param_values import NAME
 from gpucoord.common.errors import BadRequest
+from gpucoord.common.records import record
 from gpucoord.common.strings import commas, excerpt
 from gpucoord.node_programs.common.procs import SHELLS
 from gpucoord.node_programs.jobs import ports as node_ports
 from gpucoord.node_programs.jobs.sweep_grid import IDENTIFIER, pattern_for, spellings, variable_of
 
 OF_A_MEMBER = {"id": "GPU_LEASE_ID", "index": "GPU_ARRAY_INDEX"}
-LONE_PLACEHOLDER = re.compile(rf"(?:(\+{{0,2}}[\w./@-]+)=)?\{{({NAME})\}}", re.ASCII)
-INERT = re.compile(r"[\w.+:/@%=-]+", re.ASCII)  # text that means nothing special to a shell, quoted or not
-PLAIN = re.compile(r"(?:[\w.,+:/@%=~-]|\$?\{[\w.:%-]+\}|\{\{\w+\}\}|\$\w)+")  # a path or a setting, and not code
-QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|<<.*""", re.DOTALL)  # A here-document counts as quoted.
+LONE_PLACEHOLDER = rf"(?a)(?:(\+{{0,2}}[\w./@-]+)=)?\{{({NAME})\}}"
+INERT = r"(?a)[\w.+:/@%=-]+"  # text that means nothing special to a shell, quoted or not
+PLAIN = r"(?:[\w.,+:/@%=~-]|\$?\{[\w.:%-]+\}|\{\{\w+\}\}|\$\w)+"  # a path or a setting, and not code
+QUOTED = r"""(?s)\\.|'[^']*'|"(?:\\.|[^"\\])*"|<<.*"""  # A here-document counts as quoted.
 TAKE_A_SCRIPT = (*SHELLS, "ash", "mksh", "yash", "su", "runuser", "script", "flock")
 RUN_A_SHELL = ("ssh", "eval", "watch")
 
 Place = int | str  # an argument's position, or the name of a variable from -e
 
 
-class Placeholders(NamedTuple):
+@record
+class Placeholders:
     places: dict[str, list[Place]]  # where the node fills in each of {id}, {index} and the ports
     remarks: list[str]
 
@@ -40,6 +41,8 @@ def read_placeholders(
     ports: Sequence[int] = (),
     image: str = "",
 ) -> Placeholders:
+    if not (params or ports or any("{" in word for word in (*command, *env.values()))):
+        return Placeholders({}, [])
     of_ports = {node_ports.name_of(position): port for position, port in enumerate(ports)}
     variables = (OF_A_MEMBER if is_sweep else {}) | {name: f"GPU_{name.upper()}" for name in of_ports}
     variables = {name: variable for name, variable in variables.items() if name not in spellings(params)}
@@ -58,10 +61,10 @@ def read_placeholders(
             found.remarks.append(f"{{{name}}} stays as typed inside quotes or code. There, read ${variable} instead")
         if is_automatic and not ours and not any(variable in word for word in words.values()):
             found.remarks.append(f"the command has no {{{name}}}, so its server must take its port from ${variable}")
-    if not is_sweep and any(_count("id", word) and PLAIN.fullmatch(word) for word in command):
+    if not is_sweep and any(_count("id", word) and re.fullmatch(PLAIN, word) for word in command):
         found.remarks.append("{id} stays as typed, because this is not a sweep. A job's id is in $GPU_LEASE_ID")
     if is_sweep and not params:
-        paths = " ".join(word for word in command if PLAIN.fullmatch(word))
+        paths = " ".join(word for word in command if re.fullmatch(PLAIN, word))
         for name in dict.fromkeys(re.findall(r"(?i)(?<![${])\{(id|idx|index|i)\}", paths)):
             if name not in variables:
                 found.remarks.append(f"{{{name}}} stays as typed in every member. Write {{id}} or {{index}}")
@@ -76,12 +79,12 @@ def _is_ours(name: str, variable: str, command: list[str], place: Place, word: s
     """Return whether the word has the placeholder in a path or a setting, and not in some program's code."""
     if isinstance(place, int) and ("-I", f"{{{name}}}") in pairwise(command):  # xargs, or parallel, fills it in
         return False
-    if PLAIN.fullmatch(word):
+    if re.fullmatch(PLAIN, word):
         return True
     if isinstance(place, str) or not _is_read_by_a_shell(command, place) or f"-I {{{name}}}" in word:
         return False
     # In a script, "out/{id}" is a path. But '{id}' may be for jq, and "print(f'{id}')" is for Python.
-    in_code = [text for text in QUOTED.findall(word) if not _is_quoted_path(text)]
+    in_code = [text for text in re.findall(QUOTED, word) if not _is_quoted_path(text)]
     theirs = sum(_count(name, text) for text in in_code)
     if 0 < theirs < _count(name, word):
         raise BadRequest(
@@ -92,13 +95,13 @@ def _is_ours(name: str, variable: str, command: list[str], place: Place, word: s
 
 
 def _is_quoted_path(text: str) -> bool:
-    return text[0] in "'\"" and bool(PLAIN.fullmatch(text[1:-1])) and not re.fullmatch(r"\{\w+\}", text[1:-1])
+    return text[0] in "'\"" and bool(re.fullmatch(PLAIN, text[1:-1])) and not re.fullmatch(r"\{\w+\}", text[1:-1])
 
 
 def _check_lone_placeholders(command: list[str], known: list[str], has_params: bool) -> None:
     """Refuse an argument that is just a placeholder with no value, because its flag was probably forgotten."""
     for before, word in pairwise(["", *command]):
-        if not (match := LONE_PLACEHOLDER.fullmatch(word)):
+        if not (match := re.fullmatch(LONE_PLACEHOLDER, word)):
             continue
         if before == "-I":  # xargs, or parallel, fills it in
             return
@@ -128,7 +131,7 @@ def _check_params(
             if not (name := names.get(typed)):
                 missing = _missing(typed, f" (there is {commas(params)})")
                 raise BadRequest(f"{missing}, or write {{{{{typed}}}}} to pass {{{typed}}} on as it is")
-            risky = next((value for value in params[name] if not INERT.fullmatch(value)), None)
+            risky = next((value for value in params[name] if not re.fullmatch(INERT, value)), None)
             if risky and isinstance(place, int) and _is_read_by_a_shell(command, place):
                 raise BadRequest(
                     f"a shell would read the value {excerpt(risky)!r} of {{{name}}} as code: "

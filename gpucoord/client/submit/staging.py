@@ -8,9 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
 
 from gpucoord.client.submit.job import Job
 from gpucoord.common.errors import BadRequest, GpuError
@@ -21,34 +19,40 @@ from gpucoord.node_programs.user.staging import stage
 from gpucoord.ssh.login import LoginNeeded, can_prompt
 from gpucoord.ssh.node_access import JobRpc, NodeAccess
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Literal
+
     from gpucoord.client.travel.outgoing import Outgoing
     from gpucoord.client.travel.sending import Progress
     from gpucoord.node_programs.common.json_types import DirectoryProof, EarlierJob, Staged, StageRefusal
 
     Result = Staged | StageRefusal | GpuError  # an error means that the node gave no answer
-
-# What a node that does not share the job's directory does: refuse, use the same path, or start from a fresh login.
-IfUnshared = Literal["refuse", "path", "login"]
+    # What a node that does not share the job's directory does: refuse, use the same path, or start from a fresh login.
+    IfUnshared = Literal["refuse", "path", "login"]
 
 ANSWER_S, ANSWER_FOR_ADVICE_S = 30, 3
 ANSWER_WITH_ROOM_S = 1  # for the other nodes, once a node that has room is ready
 
 
-@dataclass
 class Stager:
-    token: str
-    job: Job
-    nodes: Mapping[str, NodeAccess]
-    with_room: Sequence[str] = ()  # the nodes where the job would start now, best first
-    dry_run: bool = False
-    account: str | None = None  # the job's owner, on the coordinator's machine
-    is_for_advice: bool = False  # Advice is worth neither a password nor a long wait.
-    progress: Progress = lambda *_: None
-    results: dict[str, Result] = field(default_factory=dict)
-    _earlier_project: tuple[str, list[str], list[str]] | None = None  # of a retry: directory, command, --include
-    _listing: Callable[[], Outgoing] | None = None
-    skipped_some: bool = False  # whether a node was not waited for, because another one had room
+    def __init__(
+        self,
+        token: str,
+        job: Job,
+        nodes: Mapping[str, NodeAccess],
+        with_room: Sequence[str] = (),  # the nodes where the job would start now, best first
+        dry_run: bool = False,
+        account: str | None = None,  # the job's owner, on the coordinator's machine
+        is_for_advice: bool = False,  # Advice is worth neither a password nor a long wait.
+        progress: Progress = lambda *_: None,
+    ) -> None:
+        self.token, self.job, self.nodes, self.with_room = token, job, nodes, with_room
+        self.dry_run, self.account, self.is_for_advice, self.progress = dry_run, account, is_for_advice, progress
+        self.results: dict[str, Result] = {}
+        self.skipped_some = False  # whether a node was not waited for, because another one had room
+        self._earlier_project: tuple[str, list[str], list[str]] | None = None  # directory, command and --include
+        self._listing: Callable[[], Outgoing] | None = None
 
     @property
     def ready(self) -> dict[str, Staged]:

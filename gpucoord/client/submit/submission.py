@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from gpucoord.api import operations as ops
 from gpucoord.client.follow.tracker import Tell, Tracker
@@ -15,12 +13,14 @@ from gpucoord.client.submit.job import Job
 from gpucoord.client.submit.staging import Stager
 from gpucoord.client.team.gate_upgrade import replace_if_older
 from gpucoord.common.errors import AfterSubmitting, BadRequest, GpuError, NoRoom, Unreachable
+from gpucoord.common.records import replace
 from gpucoord.common.strings import commas, printable
 from gpucoord.model.request import Kind, Request, Staging
 from gpucoord.node_programs.common import job_environment
 from gpucoord.ssh.login import LoginNeeded
 from gpucoord.ssh.node_access import NodeAccess
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.api.backend import Backend
     from gpucoord.api.leases import Preview, Tracking

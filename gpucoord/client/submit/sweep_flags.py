@@ -6,19 +6,21 @@ import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 from gpucoord.client.submit.param_values import read_params
 from gpucoord.common.errors import BadRequest
+from gpucoord.common.records import record
 from gpucoord.common.strings import count, excerpt
 from gpucoord.model import sweep
 from gpucoord.node_programs.jobs.sweep_grid import built_in_at, fill, point
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.node_programs.common.json_types import SweepGrid
 
 
-class Sweep(NamedTuple):
+@record
+class Sweep:
     members: str
     at_once: int | None
     for_nodes: SweepGrid
