@@ -194,10 +194,12 @@ class Stager:
 
         The node of the project's last job is the best, because it has the environment and the checkpoints.
         """
+        sender, wanted = None, self.unshared if nodes is None else nodes
+        if not (wanted or self.unreached):
+            return
         from gpucoord.client.travel.sending import Sender
 
         job = self.job.for_nodes(self.account)
-        sender, wanted = None, self.unshared if nodes is None else nodes
         last = self.outgoing.results.last_node if wanted and not self.has_room() else None
         for name in dict.fromkeys([*sorted(self.with_room, key=lambda name: name != last), *self.nodes]):
             needs_login = isinstance(self.results.get(name), LoginNeeded) and can_prompt() and not self.is_for_advice
