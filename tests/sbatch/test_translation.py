@@ -109,6 +109,18 @@ def test_a_script_that_numbers_its_gpus_gets_those(tmp_path, options, line, gpu_
 
 
 @pytest.mark.parametrize(
+    ("line", "gpu_ids"),
+    [("python train.py", (0, 1)), ("bash ./outer.sh", (0, 1)), ("python polite.py  # not train.py", ())],
+)
+def test_a_program_that_the_script_names_may_number_the_gpus_too(tmp_path, line, gpu_ids):
+    (tmp_path / "train.py").write_text('import os\nos.environ["CUDA_VISIBLE_DEVICES"] = "0,1"\n')
+    (tmp_path / "outer.sh").write_text("python train.py; . ./outer.sh\n")
+    (tmp_path / "polite.py").write_text('os.environ.setdefault("CUDA_VISIBLE_DEVICES", "5")\n')
+    request, _, remarks, _ = from_file(tmp_path, f"\n#SBATCH -G2 --chdir {tmp_path}\n{line}\n")
+    assert (request.needs.gpu_ids, any("line 2 of train.py" in each for each in remarks)) == (gpu_ids, bool(gpu_ids))
+
+
+@pytest.mark.parametrize(
     ("text", "named"),
     [
         ("\n#SBATCH -G1\nexport CUDA_VISIBLE_DEVICES=1\n", "line 3.*the job has 1 GPU"),
