@@ -50,6 +50,16 @@ def test_each_waiting_job_runs_its_own_code_and_the_last_runs_in_place(repo):
     assert "because config.yaml, exp/main.py, lib.py had changed" in " ".join(repo.gpu("show", first).stdout.split())
 
 
+def test_code_that_walks_the_project_finds_a_large_data_folder(repo):
+    write(repo.project, {f"data/images/{number}.jpg": "" for number in range(3500)})
+    count = "import os; print(sum(name.endswith('.jpg') for _, _, names in os.walk('.') for name in names))"
+    write(repo.project, {"count.py": count})
+    lease = repo.detach("run", "--snapshot", "python", "count.py")
+    repo.finish()
+    assert output(repo, lease) == "3500\n"
+    assert len(os.listdir(repo.project / "data/images")) == 3500
+
+
 def test_a_change_of_branch_changes_neither_the_commit_nor_the_tracked_files(repo):
     lease = repo.detach(
         "run", "sh", "-c", "git rev-parse HEAD; git branch --show-current; git status -s; cat stage.csv"

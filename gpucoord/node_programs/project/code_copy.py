@@ -20,6 +20,9 @@ from gpucoord.node_programs.project.mirror import NOT_MIRRORED, Mirror, stamp
 from gpucoord.node_programs.project.users import Users
 
 SMALL_FOLDER, MOST_MIRRORED = 1000, 3000  # entries in one folder without code, and in all; each pass looks at them
+MOST_IF_SEARCHED = 50_000  # This replaces both limits if the code searches folders, which is worth a slower start.
+# These calls search or remove a tree of folders, and stop at a link.
+SEARCHES_FOLDERS = rb"\b(walk|rglob|rmtree)\(|\.glob\([^)\n]*\*\*|(?m:(^|[;|(`])\s*find\s)"
 MOST_NEIGHBOURS = 5000  # in each folder above the project
 
 
@@ -135,7 +138,7 @@ class CodeCopy:
         files.write(os.path.join(self.folder, "state.json"), json.dumps(state))
 
 
-def add_small_folders(copy: str, real: str, coming: Collection[str]) -> list[str]:
+def add_small_folders(copy: str, real: str, coming: Collection[str], is_searched: bool = False) -> list[str]:
     """Give a copy that has only its code the real folders without code. Return those that must be links.
 
     A link is quick, but `os.walk` does not enter it and `shutil.rmtree` refuses it. So only large folders are links.
@@ -144,13 +147,14 @@ def add_small_folders(copy: str, real: str, coming: Collection[str]) -> list[str
     for path in coming:
         os.makedirs(os.path.dirname(os.path.join(copy, path)), exist_ok=True)
     contents = {}
+    largest, room = (MOST_IF_SEARCHED, MOST_IF_SEARCHED) if is_searched else (SMALL_FOLDER, MOST_MIRRORED)
     for folder, inner, _ in os.walk(copy):
         with contextlib.suppress(OSError), os.scandir(os.path.join(real, folder[len(copy) + 1 :])) as entries:
             for entry in entries:
                 path = os.path.join(folder[len(copy) + 1 :], entry.name)
                 if entry.is_dir() and entry.name not in inner and entry.name not in NOT_MIRRORED:
-                    contents[path] = None if entry.is_symlink() else _small_content(real, path)
-    room, links = MOST_MIRRORED, []
+                    contents[path] = None if entry.is_symlink() else _small_content(real, path, largest)
+    links = []
     for path, content in sorted(contents.items(), key=lambda item: len(item[1] or ())):
         if content is None or len(content) > room:
             links.append(path)
@@ -162,11 +166,17 @@ def add_small_folders(copy: str, real: str, coming: Collection[str]) -> list[str
     return links
 
 
-def _small_content(root: str, folder: str) -> list[str] | None:
+def is_plain_data(real: str, folder: str) -> bool:
+    """Whether a search in the real directory would enter the folder, and find something that a job wants there."""
+    path = os.path.join(real, folder)
+    return listing.is_listed(folder) and not (os.path.islink(path) or listing.is_environment(path))
+
+
+def _small_content(root: str, folder: str, largest: int) -> list[str] | None:
     """Return the paths under a folder, or None if it is large, or has an environment or a repository."""
-    content = list(islice(listing.walk(root, f"{folder}/"), SMALL_FOLDER + 1))
+    content = list(islice(listing.walk(root, f"{folder}/"), largest + 1))
     folders = [os.path.join(root, path) for path in (f"{folder}/", *content) if path.endswith("/")]
-    if len(content) > SMALL_FOLDER or not listing.is_listed(folder):
+    if len(content) > largest or not listing.is_listed(folder):
         return None
     return None if any(listing.is_environment(each) or os.path.lexists(each + ".git") for each in folders) else content
 
