@@ -94,11 +94,12 @@ class Side:
 class Ours(Side):
     listing = ("gpu", "status")
 
-    def __init__(self, team):
+    def __init__(self, team, *where):
         super().__init__(team, team.bob.spawn("bash", stdin=subprocess.PIPE))
+        self._where = where
 
     def submit(self, script, *flags, gpus=1):
-        return ["gpu", "run", "-d", "-g", str(gpus), *flags, "--", "sh", "-c", script]
+        return ["gpu", "run", "-d", "-g", str(gpus), *self._where, *flags, "--", "sh", "-c", script]
 
     def foreground(self, script):
         return ["gpu", "run", "--", "sh", "-c", script]
@@ -161,8 +162,8 @@ def measure(team):
     ours.start()  # The first job stores the code, and opens the login.
     (start, _) = in_turns(sides, Side.start, STARTS)
     (foreground, _) = in_turns(sides, Side.start_in_foreground, STARTS)
-    with running_team(head=0, node1=GPUS) as apart:
-        (away := Ours(apart)).start()
+    with running_team(node1=GPUS, node2=GPUS) as apart:
+        (away := Ours(apart, "--on", "node2")).start()
         (start_away, _) = in_turns((away, theirs), Side.start, STARTS)
     array, array_cpu = in_turns(sides, Side.array, BATCHES)
     loop, loop_cpu = in_turns(sides, Side.loop, 1)

@@ -45,10 +45,9 @@ def running_team(**gpus):
         tempfile.TemporaryDirectory() as folder,
         Site(python, build_nvml(folder), None) as team,
     ):
-        for programs in (team.bin, team.driverless_bin):
-            (programs / "gpu").write_text(f"#!{python}\n" + (BIN / "gpu").read_text().partition("\n")[2])
+        (team.bin / "gpu").write_text(f"#!{python}\n" + (BIN / "gpu").read_text().partition("\n")[2])
         team.build(people=("ann", "bob"), **gpus)
-        team.ann.gpu("init", *(name for name, count in gpus.items() if count))
+        team.ann.gpu("init", *gpus)
         team.bob.join()
         make_repository(team.project, PROJECT_FILES)
         subprocess.run(["chown", "-R", f"{team.bob.name}:", team.project], check=True)

@@ -71,7 +71,9 @@ def can_prompt() -> bool:
 
 def file_for_stderr() -> IO[bytes]:
     """Return a temporary file. A pipe would be held open by a shared ssh connection that outlives this process."""
-    import tempfile  # slow to import, and a job for this machine needs no ssh
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("stderr"), "w+b")
+    import tempfile  # This takes as long to import as ssh takes to start.
 
     return tempfile.TemporaryFile()
 
