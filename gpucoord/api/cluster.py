@@ -164,6 +164,11 @@ class HookView(TypedDict):
     lost: int
 
 
+class SlackAccount(TypedDict):
+    id: str
+    name: str
+
+
 class GpuHardware(TypedDict):
     index: int
     name: str | None
@@ -187,10 +192,13 @@ class Rules(TypedDict):
     admins: list[str]
 
 
+Level = Literal["ok", "warning", "problem"]
+
+
 class Finding(NamedTuple):
     """One line of `gpu doctor`."""
 
-    level: Literal["ok", "warning", "problem"]
+    level: Level
     subject: str
     text: str
     fix: str | None = None

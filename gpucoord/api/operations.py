@@ -264,6 +264,34 @@ class ShutDown(Operation[str], name="shutdown"):
     """Stop the coordinator, and get the identity of its process. This works between any two versions."""
 
 
+# The Slack app
+
+
+class OfferSlackCode(Operation[str], name="slack_code", protocol=PROTOCOL):
+    """Get a one-time code for the caller to type in Slack. It replaces their last one."""
+
+
+class AwaitSlackClaim(Operation["cluster.SlackAccount"], name="slack_claim", protocol=PROTOCOL):
+    """Wait until somebody has typed the code. If the client hangs up first, the code ends."""
+
+    code: str
+
+
+class FinishSlackLink(Operation[None], name="slack_link", protocol=PROTOCOL):
+    """Link the Slack account that has typed the code, or refuse it. The code ends either way."""
+
+    code: str
+    is_accepted: bool
+
+
+class UnlinkSlack(Operation["cluster.SlackAccount | None"], name="slack_unlink", protocol=PROTOCOL):
+    """End the caller's link, and get the Slack account that had it."""
+
+
+class CheckSlack(Operation["list[tuple[cluster.Level, str, str, str | None]]"], name="slack", protocol=PROTOCOL):
+    """Check the tokens, the scopes and the channel. Each answer has the fields of a `Finding`."""
+
+
 # Joining and leaving
 
 

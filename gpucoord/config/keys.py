@@ -12,6 +12,7 @@ from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import commas, nearest
 from gpucoord.common.units import parse_duration, parse_size
 from gpucoord.config.hooks import KINDS, LONGEST_TIMEOUT_S, check_secret, check_url
+from gpucoord.config.slack import check_api_url, refuse_tokens
 from gpucoord.model.messages import FILTERABLE
 
 WORD = r"[\w.-]{1,40}"
@@ -173,6 +174,11 @@ KEYS: dict[str, dict[str, Callable[[object], object]]] = {
     },
     "groups": {"members": _texts, "guarantee": _gpus, **LIMITS},
     "slurm": {"ssh": _ssh_target, "python": _text, "options": _texts},
+    "slack": {
+        "tokens_file": _path,
+        "channel": _matching(r"[CG][A-Z0-9]{2,30}", "a channel's ID, as in C012AB3CD, from the end of its details"),
+        "api_url": lambda value: check_api_url(_text(value)),
+    },
     "hooks": {
         "kind": _one_of(*KINDS),
         "name": _matching(WORD, "a short name of letters, digits and _.-"),
@@ -217,6 +223,8 @@ def _read_section(section: str, value: object) -> object:
         return {
             name: read_table(each, section, f"{section}.{name}") for name, each in _as_table(value, section).items()
         }
+    if section == "slack":
+        refuse_tokens(value)
     if section != "hooks":
         return read_table(value, section, section)
     if not isinstance(value, list) or not all(isinstance(table, dict) for table in value):

@@ -11,6 +11,7 @@ from gpucoord.common.errors import BadRequest
 from gpucoord.common.text_files import decode_text
 from gpucoord.config.hooks import build_hooks
 from gpucoord.config.keys import LIMITS, read_table
+from gpucoord.config.slack import build_slack
 from gpucoord.model.settings import (
     LOCAL,
     CoordinatorSettings,
@@ -82,6 +83,7 @@ def parse(text: str) -> Settings:
         prices=Prices(**config.get("prices", {})),
         backend=config.get("backend", "ssh"),
         slurm=SlurmSettings(**config.get("slurm", {})),
+        slack=build_slack(config.get("slack")),
         # A handle that cannot be mentioned must not stop the coordinator, so `gpu doctor` only warns about it.
         unused=tuple(f"users.{name}.slack" for name, match in slack.items() if not match),
     )

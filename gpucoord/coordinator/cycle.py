@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpucoord.api.cluster import Greeting
 from gpucoord.api.leases import LeaseView
@@ -46,6 +47,9 @@ from gpucoord.scheduler.explain.outlook import Outlook
 from gpucoord.scheduler.order.quotas import check_guarantees_fit, without_guarantees
 from gpucoord.scheduler.plan import plan
 
+if TYPE_CHECKING:
+    from gpucoord.slack_app.app import SlackApp
+
 TICK_S, QUEUE_TICK_S = 1.0, 0.25
 log = logging.getLogger(__name__)
 
@@ -83,6 +87,7 @@ class Coordinator:
         self._marked_as: tuple[str, float] | None = None
         self.outlook = Outlook(plan(Snapshot((), ()), time.time()))  # of the last cycle
         self.ledger_problem: str | None = None
+        self.slack: SlackApp | None = None  # It is loaded once the config has [slack].
         self.is_stopping = False
         self._cycled = asyncio.Event()
 

@@ -17,6 +17,7 @@ from gpucoord.config.paths import config_path, ledger_path
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.fleet.succession import refusal
 from gpucoord.coordinator.server.listener import Server
+from gpucoord.coordinator.server.slack_start import serve_slack
 from gpucoord.ledger.file import open_database, unusable
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.node_programs.common import host, procs
@@ -64,6 +65,7 @@ async def _run(listener: socket.socket, ledger: Ledger, path: Path, config: Live
     )
     greeting["term"] = ledger.custody.term
     coordinator = Coordinator(ledger, path, config, greeting)
+    chatting = asyncio.create_task(serve_slack(coordinator))  # first, so that it gets the first messages too
     cycling = asyncio.create_task(coordinator.run())
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, cycling.cancel)
@@ -73,6 +75,8 @@ async def _run(listener: socket.socket, ledger: Ledger, path: Path, config: Live
     with contextlib.suppress(asyncio.CancelledError):
         await cycling
     serving.cancel()
+    chatting.cancel()
+    await asyncio.wait([chatting])
     if coordinator.succession.successor:
         raise refusal(coordinator.succession.successor)
     log.info("stopped; running work carries on")

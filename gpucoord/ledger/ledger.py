@@ -18,6 +18,7 @@ from gpucoord.ledger.outbox import MessageOutbox
 from gpucoord.ledger.people import People
 from gpucoord.ledger.row_feed import RowFeeds
 from gpucoord.ledger.rows import read_leases, write_lease
+from gpucoord.ledger.slack import SlackRecords
 from gpucoord.ledger.usage import Entry
 from gpucoord.model.custody import Custody
 from gpucoord.model.gate_orders import Change, Order
@@ -87,6 +88,7 @@ class Ledger:
         self.hand_starts = convert(json.loads(meta.get("hand_starts", "{}")), dict[str, HandStarts])  # by UUID
         self.messages = MessageOutbox(db)
         self.people = People(db, self._log)
+        self.slack = SlackRecords(db, self._log)
         self.lease_usage = LeaseUsage(db)
         self.events_logged = 0  # since the ledger was opened
 

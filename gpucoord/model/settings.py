@@ -86,6 +86,13 @@ class SlurmSettings:
 
 
 @dataclass(frozen=True)
+class SlackSettings:
+    tokens_file: str
+    channel: str | None = None  # where the board is
+    api_url: str = "https://slack.com/api/"
+
+
+@dataclass(frozen=True)
 class Secret:
     """Where to find a secret. Exactly one of `text`, `env` and `file` is set."""
 
@@ -121,4 +128,5 @@ class Settings:
     prices: Prices = field(default_factory=Prices)
     backend: str = "ssh"
     slurm: SlurmSettings = field(default_factory=SlurmSettings)
+    slack: SlackSettings | None = None
     unused: tuple[str, ...] = ()  # keys that are set, and have no effect

@@ -74,12 +74,14 @@ def _examine(trial: bool) -> list[Finding]:
             # A coordinator that reads the same broken config passes on the same error.
             findings += [each for each in doctor_checks.check_running(backend) if findings[0].text not in each.text]
             findings += doctor_checks.check_hooks(backend, trial)
+            findings += doctor_checks.check_slack(backend)
     except GpuError as error:
         if not isinstance(error, NobodyListens) or team_file.load():
             findings.append(Finding("problem", "coordinator", str(error)))
         elif settings:
             findings += doctor_checks.check_without_coordinator(settings)
             findings += doctor_checks.check_hooks_from_here(settings, trial)
+            findings += doctor_checks.check_slack_from_here(settings)
     return findings
 
 

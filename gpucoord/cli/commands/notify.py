@@ -2,8 +2,12 @@
 
 `show` lists where they go, and `test` sends a trial message there.
 
+If your team has the Slack app, `slack` gives you a code that links your Slack
+account. You can then answer from there. `unlink` ends that.
+
 Examples:
   gpu notify
+  gpu notify slack
   gpu notify test
 """
 
@@ -12,6 +16,7 @@ from collections.abc import Callable
 
 from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
+from gpucoord.cli import slack_link
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.json_result import add_json_flag, set_result
 from gpucoord.common.strings import count, printable
@@ -42,11 +47,15 @@ def _test(backend: Backend, args: argparse.Namespace) -> int:
 ACTIONS: dict[str, Callable[[Backend, argparse.Namespace], int]] = {
     "show": _show,
     "test": _test,
+    "slack": slack_link.link,
+    "unlink": slack_link.unlink,
 }
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", default="show", choices=list(ACTIONS), help="Say what to do.")
+    about = "With `slack`, link whoever types the code, and do not ask."
+    parser.add_argument("-y", "--yes", action="store_true", help=about)
     add_json_flag(parser, "your destinations")
 
 

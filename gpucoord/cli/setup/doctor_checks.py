@@ -33,6 +33,7 @@ from gpucoord.text import describe
 
 SOURCES = {"nvml": "NVML", "smi": "nvidia-smi"}
 RESTART = "gpu serve --stop && gpu serve -d"
+SLACK_S = 180  # A check makes several calls, and Slack may be slow to answer each.
 LARGE_BYTES, MANY_FILES = 2**30, 5000
 
 
@@ -228,6 +229,19 @@ def check_hooks_from_here(settings: Settings, trial: bool) -> list[Finding]:
             problem = str(error)
         views.append(HookView(hook=hook.label, problem=problem, fix=fix, waiting=0, lost=0))
     return list(_hook_findings(views, trial))
+
+
+def check_slack(backend: Backend) -> list[Finding]:
+    found = backend.call(ops.CheckSlack(), SLACK_S) if backend.supports(ops.CheckSlack) else []
+    return [Finding(*each) for each in found]
+
+
+def check_slack_from_here(settings: Settings) -> list[Finding]:
+    if not settings.slack:
+        return []
+    from gpucoord.slack_app import checks
+
+    return asyncio.run(checks.check(settings.slack, None))
 
 
 def _hook_findings(views: list[HookView], trial: bool) -> Iterator[Finding]:

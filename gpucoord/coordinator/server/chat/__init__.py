@@ -1,0 +1,1 @@
+"""Answering `/gpu` and buttons in Slack. Each action is an ordinary operation, made for the linked member."""
