@@ -18,7 +18,7 @@ FIRST_LINE = b"exit 1\n"
 _BASE = "common.files common.host common.json_types common.procs"
 _RPC = f"{_BASE} common.wire jobs.recipes"
 _TMUX = "common.job_environment jobs.inheritance jobs.tmux jobs.tmux_server jobs.unix_groups"
-_START = f"{_BASE} {_TMUX} jobs.lease_watch jobs.supervisor_start jobs.sweep_grid"
+_START = f"{_BASE} {_TMUX} jobs.lease_watch jobs.supervisor_start jobs.sweep_grid jobs.warm_start"
 _GATE = f"gate.main {_START} common.coordinator_marker common.wire jobs.preflight jobs.recipes"
 _GATE += " gate.recovery gate.trespass_notice common.public_text common.terms jobs.visible_gpus"
 _CHECKS = f"{_RPC} common.job_environment jobs.command_check jobs.inheritance jobs.ports jobs.sweep_grid"
@@ -42,7 +42,7 @@ PROGRAMS = {
     "supervisor": "supervisor.main supervisor.activity supervisor.child supervisor.console supervisor.kill_tree "
     f"supervisor.host_limits supervisor.memory_scope {_STEPS} supervisor.batch_programs common.real_slurm "
     "supervisor.failure supervisor.error_text supervisor.batch_script jobs.batch_environment "
-    "supervisor.output_watch supervisor.window_files jobs.disks "
+    "supervisor.output_watch supervisor.window_files jobs.disks supervisor.fork_server jobs.warm_start "
     f"supervisor.launch supervisor.shell_syntax supervisor.shells {_JOB} jobs.unix_groups {_CONTAINERS} "
     f"supervisor.job_folder project.freezing project.provenance project.workspace {_LISTING} {_PLACE} {_COPY}",
     "job_rpc": f"user.job_rpc {_STAGE} {_JOB} jobs.tmux_server project.provenance",

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from gpucoord.node_programs.common.host import boot_id, user_name
 from gpucoord.node_programs.common.json_types import Any
 
-SUPERVISOR, COORDINATOR = "gpu-supervisor", "gpu-coordinator"
+SUPERVISOR, COORDINATOR, FORK_SERVER = "gpu-supervisor", "gpu-coordinator", "gpu-fork-server"
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 MARKER = "GPU_LEASE_RUN"  # this variable marks the processes of a job that may be restarted
 DEEPEST = 64
@@ -170,6 +170,16 @@ def open_file(pid: int, fd: int | str) -> str:
 def name_this_process(name: str) -> None:
     """Rename this process, so that a `pkill python` that is meant for a job does not kill it."""
     libc().prctl(PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def set_command_line(words: list[str]) -> None:
+    """Change what `ps` shows for this process. Raise OSError if that fails, or the words need more room than it has."""
+    start, end = Stat(os.getpid()).arguments_at
+    shown = b"".join(os.fsencode(word) + b"\0" for word in words)
+    if len(shown) > end - start:
+        raise OSError("the command line is too long")
+    with open("/proc/self/mem", "r+b", buffering=0) as memory:
+        os.pwrite(memory.fileno(), shown.ljust(end - start, b"\0"), start)
 
 
 def become_subreaper() -> None:

@@ -1,4 +1,4 @@
-"""Starts a lease's first supervisor in tmux. If tmux fails, a job's supervisor is started without it."""
+"""Starts a lease's first supervisor with a pane in tmux. If tmux fails, a job's supervisor is started without it."""
 
 import contextlib
 import subprocess
@@ -8,7 +8,7 @@ import time
 from gpucoord.node_programs.common import files, host, procs
 from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.common.json_types import Fault, Report
-from gpucoord.node_programs.jobs import tmux
+from gpucoord.node_programs.jobs import tmux, warm_start
 
 DEADLINE_S = 30
 
@@ -29,11 +29,17 @@ class Start:
         self._deadline = time.monotonic() + DEADLINE_S
         self._without_tmux: subprocess.Popen[bytes] | None = None
         self._pane: int | None = None
+        self._forked: int | None = None
         self._problem = "tmux closed its window at once: check ~/.tmux.conf"
         try:
-            self._pane = tmux.open_session(session, run.key[0][:6], [*self._command, MAIN], self._command, env)
+            server = tmux.ensure_server()
+            self._forked = None if is_shell else _fork(server, supervisor_path, run)
+            first_window = warm_start.pane_command(self._forked) if self._forked else [*self._command, MAIN]
+            self._pane = tmux.open_session(session, run.key[0][:6], first_window, self._command, env)
         except tmux.TmuxError as error:
             self._problem = str(error)
+        except (OSError, ValueError) as error:
+            self._problem = f"cannot reach tmux: {error}"
 
     def failure(self) -> Report | None:
         """Return why the supervisor will never write its first file, or None while it still may."""
@@ -54,9 +60,8 @@ class Start:
     def _is_under_way(self) -> bool:
         if self._without_tmux:
             return self._without_tmux.poll() is None
-        with contextlib.suppress(OSError):
-            return self._pane is not None and not procs.Stat(self._pane).dead
-        return False
+        # The pane is looked at first. A forked supervisor takes its name before it takes the pane.
+        return _name_if_alive(self._pane) is not None or _name_if_alive(self._forked) == procs.SUPERVISOR
 
     def _start_without_tmux(self) -> Report | None:
         """Start the supervisor without tmux. Nobody can attach to the job, but it runs and has a log."""
@@ -74,3 +79,21 @@ class Start:
             return failure("node", f"no process can be started there ({error.strerror})")
         self._deadline = time.monotonic() + DEADLINE_S
         return None
+
+
+def _fork(tmux_server: int, supervisor_path: str, run: Run) -> int | None:
+    """Return the pid of a forked supervisor, or None if the pane must start a new Python."""
+    if not (connection := warm_start.connect(tmux_server, supervisor_path)):
+        return None
+    with connection:
+        if tmux.is_outdated(host.peer_pid(connection)):  # somebody has used `renice` or `prlimit` on it
+            warm_start.end_server(connection)
+            return None
+        return warm_start.request(connection, run.directory)
+
+
+def _name_if_alive(pid: int | None) -> str | None:
+    with contextlib.suppress(OSError):
+        if pid and not (stat := procs.Stat(pid)).dead:
+            return stat.name
+    return None

@@ -41,7 +41,7 @@ def ensure_server() -> int:
     """Return the server's pid. Start a new server if there is none, or if its groups or limits are out of date."""
     path = tmux_server.socket_path(SERVER[-1])
     server = tmux_server.listening_at(path) or tmux_server.recover(SERVER[-1])
-    if server and _is_outdated(server):
+    if server and is_outdated(server):
         end_server_when_empty()
         tmux_server.move_socket_aside(server, path)
         server = None
@@ -66,7 +66,8 @@ def _number(answer: str, field: str) -> int:
     return int(answer)
 
 
-def _is_outdated(server: int) -> bool:
+def is_outdated(server: int) -> bool:
+    """Return whether what that process starts would have a group too many, or lower limits than a new login."""
     with contextlib.suppress(OSError):
         allowed = unix_groups.of_process(os.getpid()) | unix_groups.of_new_login()
         return not unix_groups.of_process(server) <= allowed or inheritance.has_lower_limits(server)
@@ -90,13 +91,18 @@ def open_session(name: str, suffix: str, first_window: list[str], other_windows:
     `env` is for windows that are opened with their own command, and so have no supervisor to set their variables.
     """
     try:
-        ensure_server()
-    except (OSError, ValueError) as error:
-        raise TmuxError(f"cannot reach tmux: {error}") from None
-    if name in _tmux(*FORCED, ["list-sessions", "-F", "#{session_name}"]).splitlines():
-        name = f"{name}-{suffix}"
+        return _new_session(name, first_window, other_windows, env)
+    except TmuxError as error:
+        if "duplicate session" not in str(error):
+            raise
+    return _new_session(f"{name}-{suffix}", first_window, other_windows, env)
+
+
+def _new_session(name: str, first_window: list[str], other_windows: list[str], env: dict[str, str]) -> int:
+    """This is one call, because each takes several milliseconds. tmux skips the commands after one that fails."""
     target = f"={name}:"
     answer = _tmux(
+        *FORCED,
         ["new-session", "-d", "-P", "-F", "#{pane_pid}", "-s", name, "-n", "gpu", *first_window],
         ["set", "-t", target, "destroy-unattached", "off"],
         ["set", "-t", target, "default-command", "exec " + shlex.join(other_windows)],

@@ -14,7 +14,7 @@ from gpucoord.node_programs.common import files, json_types, procs, wire
 from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.jobs import recipes, unix_groups
 from gpucoord.node_programs.jobs.joblog import LogWriter, remark
-from gpucoord.node_programs.supervisor import activity, batch_programs, batch_script, kill_tree, launch, shells
+from gpucoord.node_programs.supervisor import activity, batch_programs, batch_script, fork_server, kill_tree, launch, shells
 from gpucoord.node_programs.supervisor.console import Console
 from gpucoord.node_programs.supervisor.failure import Diagnosis
 from gpucoord.node_programs.supervisor.host_limits import HostLimits
@@ -342,6 +342,12 @@ def main() -> None:
         from gpucoord.node_programs.steps.main import run_program  # imported here, so that jobs start without it
 
         run_program(run, sys.argv[3], sys.argv[4:])
+    if sys.argv[2:] == [MAIN] and not (run.lease().get("shell") or "slurm_id" in run.lease()):
+        fork_server.leave_behind()
+    _supervise(Run(sys.argv[1]))  # in a forked supervisor, this is another run than above
+
+
+def _supervise(run: Run) -> None:
     # The supervisor must survive these signals, in order to record how the job ended.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
