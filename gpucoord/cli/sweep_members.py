@@ -1,7 +1,6 @@
 """Gathers what `gpu show` says about the members of a sweep, and warns when they share an output folder."""
 
 import contextlib
-import sys
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -35,10 +34,8 @@ def rows(
     wanted = {f"{sweep.id}.{number}": states[number] for number in chosen}
     if most and len(states) - len(by_state.get("queued", ())) >= ONE_BY_ONE_FROM:
         leases = {label: Tracker.find(backend, label, say).lease for label in wanted}
-    else:  # The live ones come first, so that a member which ends meanwhile is not missed.
-        live = [] if sweep.ended else backend.call(ops.GetStatus())["leases"]
-        past = backend.past_leases(ops.SearchHistory(limit=sys.maxsize, sweep=sweep.id))
-        leases = {lease["id"]: lease for lease in chain(live, past)}
+    else:
+        leases = {f"{sweep.id}.{number}": lease for number, lease in sweep.member_leases().items()}
     return [member_table.member(label, state, leases.get(label), facts) for label, state in wanted.items()]
 
 

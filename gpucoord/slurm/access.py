@@ -90,7 +90,7 @@ class Allocation(LoginNode):
     def start(self, verb: str, program: str = "job_rpc", /, **args: Any) -> JobRpc:
         if self._job is not None and program == "entry_rpc":  # A command in the job cannot move to the login node.
             return super().start(verb, program, patience=START_S, **args)
-        if self._job is None:
+        if self._job is None or verb == "only_logs":
             return self._outside.start(verb, program, **args)
         if verb in ("details", "trim", "tail", "other_windows") or args.get("follow") is False:
             return self._outside.start(verb, program, patience=START_S, **args)

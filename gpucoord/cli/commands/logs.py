@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING
 from gpucoord.cli.lease_ids import add_id_argument
 from gpucoord.cli.output.terminal import say
 from gpucoord.cli.session_lookup import lease_with_session
+from gpucoord.client.follow.member_logs import MemberLogs
 from gpucoord.client.follow.offline_lookup import OfflineLease
 from gpucoord.client.follow.output import copy_output, find_tail
 from gpucoord.client.follow.tracker import Tracker
@@ -36,7 +37,10 @@ from gpucoord.ssh.login import NodeLost
 from gpucoord.text import describe
 
 if TYPE_CHECKING:
+    from gpucoord.api.leases import LeaseView
     from gpucoord.node_programs.common.json_types import ExitRecord
+
+TO_STDOUT = dict.fromkeys((wire.TERMINAL, wire.STDOUT, wire.STDERR), 1)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -66,11 +70,39 @@ def _copy_members(sweep: Tracker, args: argparse.Namespace) -> None:
     members = sweep.members()
     wanted = (some for state, some in members.items() if args.follow or state != "queued")
     starts_later = set(members.get("queued", ()))
-    for number in sorted(chain.from_iterable(wanted)):
-        with contextlib.closing(sweep.member(number)) as member:
-            _copy_member(member, args, None if number in starts_later else args.tail)
+    with contextlib.closing(MemberLogs(sweep, _read_together(sweep, starts_later, args), args.tail)) as logs:
+        for number in sorted(chain.from_iterable(wanted)):
+            if not _copy_from(logs, number):
+                with contextlib.closing(sweep.member(number)) as member:
+                    _copy_member(member, args, None if number in starts_later else args.tail)
     if "queued" in members and not args.follow:
         say(f"{len(members['queued'])} of its members have yet to start; `gpu logs {sweep.id} -f` waits for them")
+
+
+def _read_together(sweep: Tracker, starts_later: set[int], args: argparse.Namespace) -> "dict[int, LeaseView]":
+    """Return the members whose logs need not be followed."""
+    try:
+        leases = sweep.member_leases()
+    except GpuError:  # An older coordinator cannot list them.
+        return {}
+    return {
+        number: lease
+        for number, lease in leases.items()
+        if number not in starts_later
+        and (lease["ended_at"] or not args.follow)
+        and (not args.on or describe.nodes(lease) == [args.on])
+    }
+
+
+def _copy_from(logs: MemberLogs, number: int) -> bool:
+    """Return whether `logs` had this member."""
+    try:
+        record = logs.copy(number, TO_STDOUT, say)
+    except GpuError as error:
+        say(str(error))
+        return True
+    _tell_of_lost_bytes(record or {})
+    return record is not None
 
 
 def _copy_member(member: Tracker, args: argparse.Namespace, tail: int | None) -> None:
@@ -165,15 +197,18 @@ def _copy(lease: Tracker | OfflineLease, follow: bool, tail: int | None) -> "Exi
     node = lease.node()
     with contextlib.suppress(NodeLost):  # -f waits for it, and says so
         node.log_in()
-    to_stdout = dict.fromkeys((wire.TERMINAL, wire.STDOUT, wire.STDERR), 1)
-    record = copy_output(lease, to_stdout, follow, say, last_lines=tail)
-    if record.get("lost_bytes"):
-        say(f"{record['lost_bytes']} bytes are missing from this log, because the node could not write them")
+    record = copy_output(lease, TO_STDOUT, follow, say, last_lines=tail)
+    _tell_of_lost_bytes(record)
     if lease.is_shell:
         for number, window in enumerate(_other_windows(lease), 2):
             say(f"lease {lease.id}, window {number}:")
-            copy_output(lease, to_stdout, False, say, window=window, last_lines=tail)
+            copy_output(lease, TO_STDOUT, False, say, window=window, last_lines=tail)
     return record
+
+
+def _tell_of_lost_bytes(record: "ExitRecord") -> None:
+    if record.get("lost_bytes"):
+        say(f"{record['lost_bytes']} bytes are missing from this log, because the node could not write them")
 
 
 def _other_windows(lease: Tracker | OfflineLease) -> list[str]:

@@ -47,7 +47,7 @@ def copy_output(
     """
     offset, is_down, is_first_link = 0, False, True
     node, files = tracker.node(), tracker.files  # A preempted job may be elsewhere by the time a link is back.
-    copier = _Copier(tracker.id, destinations, tell)
+    copier = Copier(tracker.id, destinations, tell)
     while True:
         args = {**files, "window": window, "follow": follow, "drive": driver is not None}
         try:
@@ -57,8 +57,8 @@ def copy_output(
                 answer: OutputStart = rpc.answer()
                 if answer.get("is_deleted"):
                     raise GpuError(f"lease {tracker.id}'s log has been deleted from {node.name}, so it cannot be shown")
-                if is_first_link and (params := answer["params"]):
-                    tell(f"lease {tracker.id} has {' '.join(f'{name}={value}' for name, value in params.items())}")
+                if is_first_link:
+                    copier.tell_params(answer["params"])
                 if driver:
                     driver.connect(rpc, is_first_link, bool(answer["confirms_input"]))
                 is_down = is_first_link = False
@@ -101,13 +101,17 @@ def trim_log(node: NodeAccess, files: RunKey, delivered: int | None) -> None:
         node.ask("trim", delivered=delivered, **files)
 
 
-class _Copier:
+class Copier:
     def __init__(self, lease_id: str, destinations: Mapping[bytes, int], tell: Tell) -> None:
         self._lease_id, self._destinations, self._tell = lease_id, destinations, tell
         self._is_on_terminal = os.isatty(destinations[wire.TERMINAL])
         self._held_back = b""  # a CR at the end of a chunk, until it is known whether an LF follows
         self._piped = self._piped_at_trim = 0
         self._has_skipped = False
+
+    def tell_params(self, params: Mapping[str, str] | None) -> None:
+        if params:
+            self._tell(f"lease {self._lease_id} has {' '.join(f'{name}={value}' for name, value in params.items())}")
 
     def take(self, kind: bytes, data: bytes) -> None:
         if kind in self._destinations:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
+from itertools import chain
 
 from gpucoord.api import operations as ops
 from gpucoord.client.connect import reach
@@ -112,6 +114,14 @@ class Tracker:
         """Return the numbers of a sweep's members, by state."""
         self._reconnect()
         return self._backend.call(ops.GetSweepMembers(lease=self.id))
+
+    def member_leases(self) -> dict[int, LeaseView]:
+        """Return the members that have become leases, by number."""
+        # The live ones come first, so that a member which ends meanwhile is not missed.
+        live = [] if self.ended else self._backend.call(ops.GetStatus())["leases"]
+        past = self._backend.past_leases(ops.SearchHistory(limit=sys.maxsize, sweep=self.id))
+        numbered = ((lease["id"].removeprefix(f"{self.id}."), lease) for lease in chain(live, past))
+        return {int(number): lease for number, lease in numbered if lease["member_of"] == self.id and number.isdigit()}
 
     def member(self, number: int) -> Tracker:
         return Tracker.find(reach(may_prompt=True), f"{self.id}.{number}", self._tell, to_manage=True)

@@ -15,6 +15,7 @@ TERMINAL, STDOUT, STDERR, EXIT = b"t", b"o", b"e", b"x"
 # Frames about a job: it has read all input so far; it has left these programs running; so many log bytes are gone.
 INPUT_READ, LEFT_RUNNING, SKIPPED = b"r", b"l", b"s"
 REDRAWN = b"v"  # so many log bytes were left out, because a progress bar has drawn over them
+NEXT_LOG = b"m"  # another member of a sweep begins
 # Frames to a job.
 FOLLOW, INPUT, END_OF_INPUT, RESIZE = b"f", b"i", b"z", b"w"
 # Frames of a project that travels, and of its results: a part of a file; the file has ended.

@@ -113,6 +113,10 @@ class LogReader:
             low, high = (middle, high) if is_before else (low, middle)
         return low
 
+    def close(self) -> None:
+        os.close(self._streams)
+        os.close(self._log)
+
     @property
     def was_replaced(self) -> bool:
         """Return whether the log that is being read was deleted, and the supervisor has started a new one."""

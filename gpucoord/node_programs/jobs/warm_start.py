@@ -45,7 +45,7 @@ def request(connection: socket.socket, run_directory: str) -> int | None:
     try:
         connection.send(os.fsencode(run_directory))
         return int(connection.recv(32))
-    except socket.timeout:  # noqa: UP041
+    except socket.timeout:
         end_server(connection)  # otherwise every later start would wait for it too
     except (OSError, ValueError):
         pass  # it has just ended, or it cannot fork

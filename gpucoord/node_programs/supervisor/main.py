@@ -14,7 +14,15 @@ from gpucoord.node_programs.common import files, json_types, procs, wire
 from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.jobs import recipes, unix_groups
 from gpucoord.node_programs.jobs.joblog import LogWriter, remark
-from gpucoord.node_programs.supervisor import activity, batch_programs, batch_script, fork_server, kill_tree, launch, shells
+from gpucoord.node_programs.supervisor import (
+    activity,
+    batch_programs,
+    batch_script,
+    fork_server,
+    kill_tree,
+    launch,
+    shells,
+)
 from gpucoord.node_programs.supervisor.console import Console
 from gpucoord.node_programs.supervisor.failure import Diagnosis
 from gpucoord.node_programs.supervisor.host_limits import HostLimits

@@ -152,6 +152,28 @@ def output(
             has_told_of_leftovers = True
 
 
+def only_logs(node: str, tokens: list[str], last_lines: int | None) -> None:
+    """Send the log of each lease between a NEXT_LOG and an EXIT frame, if its first attempt here is its only one.
+
+    For any other lease, send only a NEXT_LOG frame that holds null.
+    """
+    runs = map(Run, glob.glob(os.path.join(glob.escape(host.state_dir()), "runs", f"*.{node}.*")))
+    restarted = {os.path.basename(run.directory)[:32] for run in runs if not run.directory.endswith(".1")}
+    wire.send()
+    for token in tokens:
+        run, log = Run.of(token, node, 1), None
+        with contextlib.suppress(FileNotFoundError):
+            offset = 0 if last_lines is None else joblog.find_tail(run, MAIN, last_lines)["offset"]
+            log = None if token in restarted else LogReader(run, MAIN, offset)
+        start = {"params": run.read("params.json")} if log else None
+        wire.write_all(1, wire.frame(wire.NEXT_LOG, json.dumps(start).encode()))
+        if log:
+            for stream, data in log.new_output() if last_lines is None else joblog.without_redraws(log.new_output()):
+                wire.write_all(1, wire.frame(stream, data))
+            wire.write_all(1, wire.frame(wire.EXIT, json.dumps(run.exit_record(MAIN)).encode()))
+            log.close()
+
+
 def _listen(connection: socket.socket | None) -> bytes | None:
     """Return what the supervisor sends within a second, None if it sends nothing, or b"" if it has exited."""
     if not (select.select([connection] if connection else [], [], [], 1)[0] and connection):
@@ -189,4 +211,4 @@ def main(verb: str, args: dict[str, Any], state_home: str | None) -> None:
     while time.monotonic() < deadline and not _has_begun(args["token"], args["node"], args["attempt"]):
         time.sleep(0.05)
     verbs = (stage, discard, interrupt, find, locate, programs, details, provenances, trim, other_windows, output)
-    wire.answer_call((*verbs, tail), verb, args, state_home)
+    wire.answer_call((*verbs, tail, only_logs), verb, args, state_home)
