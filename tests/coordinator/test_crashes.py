@@ -103,7 +103,9 @@ def test_a_rebooted_node_loses_its_jobs_and_comes_back_with_its_gpus_in_another_
 
     cluster.signal_sshd("n2", signal.SIGKILL)
     tmux = int(cluster.tmux("n2", "display", "-p", "#{pid}"))
-    procs.send_signal([*procs.descendants(tmux), procs.Stat(tmux)], signal.SIGKILL)
+    supervisors = [each for run in cluster.state_dir("n2").glob("runs/*") for each in procs.supervisors_of(str(run))]
+    roots = [procs.Stat(tmux), *supervisors]  # A forked supervisor does not descend from tmux.
+    procs.send_signal([each for root in roots for each in (root, *procs.descendants(root.pid))], signal.SIGKILL)
     cluster.node_reaches("n2", "unreachable")
     assert cluster.state_of(lost) == "running"  # nothing is known yet
     gpus = node.driver / "gpus"
