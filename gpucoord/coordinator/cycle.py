@@ -110,6 +110,7 @@ class Coordinator:
                 except Exception:  # Stay up, because `gpu release` may be what puts it right.
                     log.exception("a cycle failed")
                     await asyncio.sleep(5 * TICK_S)
+                await asyncio.sleep(0)  # A commit wakes this loop again, and its orders should leave first.
                 try:
                     async with asyncio.timeout(QUEUE_TICK_S if self.outlook.plan.queue.is_in_use else TICK_S):
                         await self.node_events.woken.wait()

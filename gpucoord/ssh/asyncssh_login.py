@@ -54,6 +54,7 @@ def _options(target: SshTarget, teammate: tuple[str, Path] | None) -> dict[str, 
         "host_key_alias": target.get("hostkeyalias") or None,
         "preferred_auth": "publickey",
         "proxy_command": _proxy_command(target),
+        "encryption_algs": "^aes256-gcm@openssh.com",  # asyncssh's first choice, ChaCha20, takes it much more CPU time
         "gss_host": None,
         "x509_trusted_certs": None,
     }

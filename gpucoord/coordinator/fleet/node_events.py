@@ -129,8 +129,10 @@ class NodeEvents:
         return order.verb in ("start", "lend") and (order.token, order.attempt) not in starts
 
     def order_done(self, order_id: int) -> None:
+        order = self._ledger.outbox.get(order_id)
         self._ledger.delivered(order_id)
-        self.wake()
+        if not (order and order.verb in ("start", "forget")):  # Every job has these two, and nobody waits for them.
+            self.wake()
 
     def order_refused(self, order_id: int, why: str) -> None:
         if order_id in self.refusals:

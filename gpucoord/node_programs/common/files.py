@@ -35,6 +35,7 @@ import os
 import re
 import socket
 import time
+from functools import lru_cache
 from signal import SIGWINCH
 
 from gpucoord.node_programs.common import host, json_types, procs
@@ -162,13 +163,18 @@ def write(path: str, content: str | bytes, replace: bool = True, mode: int = 0o6
 
 def install(name: str, program: str) -> str:
     """Save a program and return its path. The name has a hash, so an upgrade never changes a running lease's code."""
-    import hashlib  # imported here, so that a supervisor starts without it
-
-    path = os.path.join(host.state_dir(), "lib", f"{name}-{hashlib.sha256(program.encode()).hexdigest()[:16]}")
+    path = os.path.join(host.state_dir(), "lib", f"{name}-{_digest(program)}")
     if not os.path.exists(path):
         make_private_dir(os.path.dirname(path))
         write(path, program)
     return path
+
+
+@lru_cache(maxsize=1)
+def _digest(program: str) -> str:
+    import hashlib  # imported here, so that a supervisor starts without it
+
+    return hashlib.sha256(program.encode()).hexdigest()[:16]
 
 
 def remove(path: str) -> None:

@@ -12,6 +12,7 @@ from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.common.json_types import Report, WindowFile
 
 HANG_UP_S = 5  # how long the processes of a killed supervisor get to end from the HUP signal
+QUICKEST_POLL_S = 0.005
 DELETED: Report = {"outcome": "lost", "detail": "its files on the node were deleted"}
 
 
@@ -39,18 +40,20 @@ class HolderWatch(Watch):
 class SessionWatch(Watch):
     """Watches a lease that has a supervisor. Until the supervisor starts, `failure` says whether it never will."""
 
-    poll_s = 0.005
+    poll_s = QUICKEST_POLL_S
     outlives_lease = True
 
     def __init__(self, run: Run, failure: Callable[[], Report | None] = lambda: {"outcome": "unstarted"}) -> None:
         self._run, self._failure = run, failure
         self._last_report: Report | None = None
-        self._lost_at = 0.0
+        self._lost_at, self._began = 0.0, time.monotonic()
 
     def check(self) -> Report | None:
         self.close()
         main: WindowFile | None = self._run.read(f"{MAIN}.window")
         if main is None:
+            # On a busy node a start is slow, and polling for it should not make it slower.
+            self.poll_s = min(max(QUICKEST_POLL_S, (time.monotonic() - self._began) / 5), Watch.poll_s)
             report = DELETED if self._last_report else self._failure()
             if report and self._run.restore_files():
                 return self.check()

@@ -16,6 +16,7 @@ from gpucoord.node_programs.containers import monitors
 from gpucoord.node_programs.containers.running import Containers
 
 STOPPING = {signal.SIGINT, signal.SIGTERM}
+CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 SAVING_S = 300  # a command that ends this soon after a TERM is taken to have ended because of it
 
 
@@ -159,7 +160,7 @@ class Child:
                 os.tcsetpgrp(self._its_terminal, os.getpid())
             for number, fd in enumerate(self._its_streams):
                 os.dup2(fd, number)
-            for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            for number in CATCHABLE:
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             os.chdir(self._directory)

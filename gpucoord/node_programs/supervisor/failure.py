@@ -13,6 +13,9 @@ from gpucoord.node_programs.supervisor import error_text
 from gpucoord.node_programs.supervisor.error_text import AFTER_ANOTHER_FAILURE, Line
 
 PROC, CGROUPS = "/proc", "/sys/fs/cgroup"
+# Every start needs these, and a forked supervisor then finds them compiled.
+CGROUP_V1, CGROUP_V2 = re.compile(r"(?m)^\d+:memory:(.*)"), re.compile(r"(?m)^0::(.*)")
+OOM_KILLS = re.compile(r"(?m)^oom_kill (\d+)")
 LOOK_EVERY_S = 2
 RECENT_S = 120  # Older output says nothing about the end.
 DYING_S = 30  # how long a large process may take to end after the kernel has killed it
@@ -165,14 +168,14 @@ def _is_full(directory: str) -> bool:
 def _cgroup_file(pid: int) -> str | None:
     """Return the file that counts the OOM kills in the process's cgroup, of version 1 or 2."""
     text = _read(f"{PROC}/{pid}/cgroup")
-    if found := re.search(r"(?m)^\d+:memory:(.*)", text):
+    if found := CGROUP_V1.search(text):
         return f"{CGROUPS}/memory{found[1]}/memory.oom_control"
-    return f"{CGROUPS}{found[1]}/memory.events" if (found := re.search(r"(?m)^0::(.*)", text)) else None
+    return f"{CGROUPS}{found[1]}/memory.events" if (found := CGROUP_V2.search(text)) else None
 
 
 def _count(path: str) -> int | None:
     """Linux has counted OOM kills since 4.13."""
-    found = re.search(r"(?m)^oom_kill (\d+)", _read(path))
+    found = OOM_KILLS.search(_read(path))
     return int(found[1]) if found else None
 
 

@@ -8,7 +8,6 @@ A forked supervisor has its own session, and needs nothing more from the server.
 import contextlib
 import gc
 import os
-import re
 import select
 import signal
 import socket
@@ -18,6 +17,7 @@ import time
 from gpucoord.node_programs.common import host, procs
 from gpucoord.node_programs.common.files import MAIN
 from gpucoord.node_programs.jobs import unix_groups, warm_start
+from gpucoord.node_programs.supervisor.failure import CGROUP_V2
 
 IDLE_S = 30  # the server ends when no job has started for this long
 LOOK_EVERY_S = 1
@@ -60,6 +60,7 @@ def _detach(listener: socket.socket) -> None:
     procs.name_this_process(procs.FORK_SERVER)
     procs.set_command_line([procs.FORK_SERVER, sys.argv[0]])
     listener.listen(64)  # Only now, because a caller takes the process that did this for the server.
+    os.get_exec_path()  # This imports `warnings`, which each job would otherwise do just before its command.
     gc.freeze()  # a collection in a child would copy every page that it shares with the server
 
 
@@ -125,7 +126,7 @@ def _take_over(pane: int) -> None:
 def join_cgroup_of(pane: int) -> None:
     """Since version 3.4, tmux can give each pane a scope of its own, so that systemd-oomd ends only one of them."""
     with contextlib.suppress(OSError), open(f"{PROC}/{pane}/cgroup") as its, open(f"{PROC}/self/cgroup") as ours:
-        wanted, current = (re.findall(r"(?m)^0::(.*)", file.read()) for file in (its, ours))
+        wanted, current = (CGROUP_V2.findall(file.read()) for file in (its, ours))
         if wanted and wanted != current:
             with open(f"{CGROUPS}{wanted[0]}/cgroup.procs", "r+") as members:
                 members.write(str(os.getpid()))

@@ -75,8 +75,7 @@ class Supervisor:
             from gpucoord.node_programs.supervisor.batch_signals import BatchSignals  # other jobs start without it
 
             self._batch = BatchSignals(run, self._job, self._child)
-        is_member = self._is_job and "sweep" in self._job
-        self._outputs = OutputWatch(run, self._child, self._job["directory"]) if is_member else None
+        self._outputs: OutputWatch | None = None
         self._prompt = activity.Prompt(self._child)
         self._console = Console(self._child, self.log, listener, self._catch_signals(), is_foreground)
         self._console.follow_pane_size()
@@ -119,6 +118,8 @@ class Supervisor:
         except OSError as error:
             self._run.give_up_claim()
             return _failure(error)
+        if self._is_job and "sweep" in self._job:
+            self._outputs = OutputWatch(self._run, self._child, self._job["directory"])
         for text in self._limits.remarks:
             self._tell_owner(text)
         if self._batch:

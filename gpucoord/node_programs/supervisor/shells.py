@@ -21,6 +21,7 @@ from gpucoord.node_programs.supervisor import shell_syntax
 from gpucoord.node_programs.supervisor.child import Child
 from gpucoord.node_programs.supervisor.shell_syntax import CSH, FISH, POSIX, exports, quote, syntax_of, unsets
 
+SHELL_FLAG = re.compile(r"-\w+|--login")
 PRINT_ENVIRONMENT = "--settle"  # makes the supervisor print what `restoring_commands` returns
 USUAL_DATA_DIRS = "/usr/local/share:/usr/share"
 
@@ -75,7 +76,7 @@ def job_command(
     if PROGRAMS in granted and syntax == POSIX:  # With `#!/bin/bash -l`, /etc/profile sets a new PATH.
         grant += f'; PATH="${PROGRAMS}:$PATH"'
     flags = words[1 : next((at for at, word in enumerate(words) if at and word[:1] != "-"), len(words))]
-    letters = "".join("l" if flag == "--login" else flag for flag in flags if re.fullmatch(r"-\w+|--login", flag))
+    letters = "".join("l" if flag == "--login" else flag for flag in flags if SHELL_FLAG.fullmatch(flag))
     reads_profile = name in ("bash", "sh", "dash", "ksh") and bool(set(letters) & set("li"))
     if name == "zsh":
         _prepare_zsh(run, env, f"{grant}\n", with_profile=False)
