@@ -1,4 +1,4 @@
-"""Reads the logs of a sweep's members with one call for each node, because starting a call costs far more than a log."""
+"""Reads the logs of a sweep's members with one call for each node, because a call costs far more than a short log."""
 
 from __future__ import annotations
 
