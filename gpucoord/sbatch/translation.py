@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from gpucoord.client.submit import job_name
 from gpucoord.client.submit.job import Job
 from gpucoord.client.submit.sweep_flags import Sweep, read_sweep
 from gpucoord.common.errors import BadRequest
@@ -80,6 +81,7 @@ def translate(script: Script, status: Status, env: Mapping[str, str]) -> Transla
         time_s=time_s,
         strict=time_s is not None,
         name=name,
+        fingerprint=0 if settings.get("job-name") else _fingerprint(script),
         note=settings.get("comment") or None,
         project=settings.get("project"),
         rendezvous=layout.needs.node_count > 1,
@@ -156,6 +158,13 @@ def _refuse_values(settings: Settings, layout: Layout) -> None:
         raise values.bad_value("open-mode", settings["open-mode"], "append or truncate")
     if settings.get("exclusive", "") not in ("", "exclusive", "oversubscribe", "user", "mcs", "topo"):
         raise values.bad_value("exclusive", settings["exclusive"], "--exclusive alone")
+
+
+def _fingerprint(script: Script) -> int:
+    """Jobs from --wrap or from standard input all have one name, whatever they run."""
+    if script.default_name not in ("wrap", "sbatch"):
+        return 0
+    return job_name.fingerprint(["sh", "-c", re.sub(r"(?m)^#.*", "", script.text).strip()])
 
 
 def _namesakes(name: str, status: Status) -> list[str]:
