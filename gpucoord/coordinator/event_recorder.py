@@ -1,6 +1,7 @@
 """Writing to the ledger what a plan finds but does not act on: warnings to owners, and times of contention."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.lifecycle import steps
@@ -24,13 +25,14 @@ class EventRecorder:
         self._follow_contention(plan)
         current = {(notice.lease.id, notice.text): notice for notice in find_warnings(plan)}
         for lease_id, text in sorted(current.keys() - self._given):
-            (_, kind, _, other), lease = current[lease_id, text], self._ledger.live.get(lease_id)
+            (_, kind, _, other, is_in_session), lease = current[lease_id, text], self._ledger.live.get(lease_id)
             # The ledger is asked too, so that a restart of the coordinator repeats no warning.
             given = self._ledger.events(lease_id, [kind])
             if kind == MAINTENANCE:  # It may have been called off, and planned again for the same time.
                 given = given[-1:]
             if lease and (lease.holding or kind == MAINTENANCE) and all(each["detail"] != text for each in given):
-                self._commit([steps.give_notice(lease, kind, text, other)], plan.capacity.now)
+                change = steps.give_notice(lease, kind, text, other)
+                self._commit([replace(change, orders=()) if is_in_session else change], plan.capacity.now)
         self._given = set(current)
 
     def _follow_contention(self, plan: Plan) -> None:

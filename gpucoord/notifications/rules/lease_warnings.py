@@ -24,6 +24,7 @@ class LeaseWarning(NamedTuple):
     kind: str
     text: str
     other: str | None = None
+    is_in_session: bool = False  # the lease's supervisor has shown it there already
 
 
 def find_warnings(plan: Plan) -> Iterator[LeaseWarning]:
@@ -47,7 +48,8 @@ def find_warnings(plan: Plan) -> Iterator[LeaseWarning]:
         if lease.needs.memory_mib and any(report.was_over_ram for report in reports):
             text = f"it has used more RAM than its --mem {format_size(lease.needs.memory_mib)}"
             risk = "While it does, Linux kills it first if the node runs out"
-            yield LeaseWarning(lease, OVER_MEMORY, f"{text}. {risk}. Next time, ask for more than its peak")
+            advice = "Next time, ask for more than its peak"
+            yield LeaseWarning(lease, OVER_MEMORY, f"{text}. {risk}. {advice}", is_in_session=True)
         if any(report.awaits_input for report in reports):
             text = "it waits for somebody to type something, and holds its GPUs meanwhile"
             yield LeaseWarning(lease, AWAITS_INPUT, f"{text}. To answer it: gpu attach {lease.label}")
