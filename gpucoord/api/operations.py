@@ -186,6 +186,16 @@ class CheckDestinations(Operation["list[cluster.HookView]"], name="destinations"
     trial: bool = False  # send a message to each
 
 
+class SetOwnUrl(Operation[None], name="set_url", protocol=PROTOCOL):
+    """Send a trial message to this Apprise URL. If it is accepted, the caller's messages go there from now on."""
+
+    url: str
+
+
+class RemoveOwnUrl(Operation[bool], name="remove_url", protocol=PROTOCOL):
+    """Forget the caller's Apprise URL. Get whether there was one."""
+
+
 # Looking back
 
 

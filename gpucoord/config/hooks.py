@@ -7,9 +7,13 @@ import base64
 import hashlib
 import os
 import re
+import shlex
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,9 +23,12 @@ from gpucoord.common.strings import commas
 from gpucoord.common.text_files import decode_text
 from gpucoord.model.settings import Hook, Secret
 
-KINDS = ("slack", "discord", "json", "command")
-KINDS_WITH_KEY = {"url": ("slack", "discord", "json"), "secret": ("json",), "command": ("command",)}
+KINDS = ("slack", "discord", "apprise", "json", "command")
+KINDS_WITH_KEY = {"url": ("slack", "discord", "apprise", "json"), "secret": ("json",), "command": ("command",)}
 LONGEST_TIMEOUT_S = 600
+APPRISE_TIMEOUT_S = 30.0  # Apprise takes a while to load, and mail servers are slow.
+APPRISE = "apprise>=2.4"
+LONGEST_URL = 2000
 BASE64_PREFIX = "whsec_"  # Standard Webhooks marks a key in base64 with this
 
 
@@ -39,6 +46,8 @@ def build_hooks(tables: list[dict[str, Any]]) -> Iterator[Hook]:
             raise BadRequest(f'{where}.command is missing: add command = ["program"]')
         if kind != "command" and not url:
             raise BadRequest(f"{where}.url is missing: add url, url_file or url_env")
+        if url and url.text:
+            _reveal(url, _check_for(kind))
         # The ledger files waiting messages under this identity, so it must not change when other hooks are edited.
         identity = name or repr((kind, url and (url.text, url.env, url.file), table.get("command")))
         seen[identity] += 1
@@ -46,6 +55,8 @@ def build_hooks(tables: list[dict[str, Any]]) -> Iterator[Hook]:
             raise BadRequest(f"{where}.name: another hook has that name, so choose a new one")
         destination = "hook " + hashlib.sha256(f"{identity} {seen[identity]}".encode()).hexdigest()[:16]
         options = {key: table[key] for key in ("command", "events", "users", "timeout") if key in table}
+        if kind == "apprise":
+            options.setdefault("timeout", APPRISE_TIMEOUT_S)
         yield Hook(destination, f"hook {name}" if name else f"{where} ({kind})", kind, url, secret, **options)
 
 
@@ -67,6 +78,17 @@ def check_url(url: str) -> str:
     raise BadRequest("expected one whole URL, starting with https:// or http://, with no spaces")
 
 
+def check_apprise_url(url: str) -> str:
+    """Only Apprise knows what each service needs, and it is asked in a process of its own."""
+    if not re.fullmatch(r"[A-Za-z0-9]{2,32}://\S+", url) or not url.isprintable() or len(url) > LONGEST_URL:
+        raise BadRequest("expected one whole Apprise URL, such as ntfys://TOPIC, with no spaces")
+    return url
+
+
+def _check_for(kind: str) -> Callable[[str], str]:
+    return check_apprise_url if kind == "apprise" else check_url
+
+
 def check_secret(secret: str) -> str:
     key_of(secret)
     return secret
@@ -82,19 +104,35 @@ def key_of(secret: str) -> bytes:
 
 
 def url_of(hook: Hook) -> str:
-    return _reveal(hook.url, check_url) if hook.url else ""
+    return _reveal(_within_hook(hook.url), _check_for(hook.kind)) if hook.url else ""
 
 
 def signing_key_of(hook: Hook) -> bytes | None:
-    return key_of(_reveal(hook.secret, check_secret)) if hook.secret else None
+    return key_of(_reveal(_within_hook(hook.secret), check_secret)) if hook.secret else None
+
+
+def _within_hook(secret: Secret) -> Secret:
+    """Errors name only the key, because whoever shows them has named the hook already."""
+    return replace(secret, key=secret.key.rpartition(".")[2])
+
+
+def check_apprise_installed() -> None:
+    if not find_spec("apprise"):  # This looks for it, and does not import it.
+        line = shlex.join([sys.executable, "-m", "pip", "install", APPRISE])
+        raise BadRequest(f"the coordinator lacks the extra `apprise`: its owner can install that with `{line}`")
 
 
 def check_usable(hook: Hook) -> None:
-    """Raise BadRequest unless this process can find the hook's URL, signing key and program."""
+    """Raise BadRequest unless this process can find the hook's URL, signing key and program. It names the key."""
     url_of(hook)
     signing_key_of(hook)
     if hook.command and not shutil.which(hook.command[0]):
-        raise BadRequest(f"{hook.label}.command: the program is missing or is not executable: check its path")
+        raise BadRequest("command: the program is missing or is not executable: check its path")
+    if hook.kind == "apprise":
+        try:
+            check_apprise_installed()
+        except BadRequest as error:
+            raise BadRequest(f"kind: {error}") from None
 
 
 def _reveal(secret: Secret, check: Callable[[str], str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import commas, nearest
 from gpucoord.common.units import parse_duration, parse_size
-from gpucoord.config.hooks import KINDS, LONGEST_TIMEOUT_S, check_secret, check_url
+from gpucoord.config.hooks import KINDS, LONGEST_TIMEOUT_S, check_secret
 from gpucoord.config.slack import check_api_url, refuse_tokens
 from gpucoord.model.messages import FILTERABLE
 
@@ -133,6 +133,7 @@ _copies = _number("a whole number of nodes, as in 2", (int,), lambda number: num
 _weight = _number("a number above zero", (int, float), lambda number: 0 < number < math.inf)
 _gpu_hours = _number("a number of GPU-hours with no quotes, as in 400", (int, float), lambda number: 0 <= number <= 1e9)
 _price = _number("a number with no quotes or currency, as in 1.50", (int, float), lambda number: 0 <= number < math.inf)
+_server = _matching(r"(\*\.)?[A-Za-z0-9.-]+(:[0-9]{1,5})?", 'a HOST or HOST:PORT, as in "chat.example.org:8065"')
 _variable = _matching(r"[A-Za-z_][A-Za-z0-9_]{0,79}", "the name of a variable, without its $")
 
 NAMED = ("nodes", "users", "groups")  # these have one table for each name, as in [nodes.NAME]
@@ -161,7 +162,12 @@ KEYS: dict[str, dict[str, Callable[[object], object]]] = {
         "restart_limit": _number("a whole number above zero, as in 5", (int,), lambda number: number > 0),
         **LIMITS,
     },
-    "notices": {"long_job": _duration(), "settle": _duration(), "digest": _switch},
+    "notices": {
+        "long_job": _duration(),
+        "settle": _duration(),
+        "digest": _switch,
+        "member_servers": lambda value: tuple(map(_server, _texts(value))),
+    },
     "prices": {"gpu_hour": _prices, "kwh": _price, "currency": _text},
     "nodes": {"ssh": _ssh_target, "probe": _one_of("auto", "nvml", "smi"), "python": _text, **LIMITS},
     "users": {
@@ -182,7 +188,7 @@ KEYS: dict[str, dict[str, Callable[[object], object]]] = {
     "hooks": {
         "kind": _one_of(*KINDS),
         "name": _matching(WORD, "a short name of letters, digits and _.-"),
-        "url": lambda value: check_url(_text(value)),
+        "url": _text,  # `build_hooks` checks it, because that depends on the kind
         "url_env": _variable,
         "url_file": _path,
         "secret": lambda value: check_secret(_text(value)),

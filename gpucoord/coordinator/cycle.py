@@ -39,6 +39,8 @@ from gpucoord.model.snapshot import Node, Snapshot
 from gpucoord.node_programs.common import coordinator_marker, host
 from gpucoord.notifications import losses
 from gpucoord.notifications.delivery import Delivery
+from gpucoord.notifications.destinations import Source
+from gpucoord.notifications.member_urls import MemberUrls
 from gpucoord.notifications.notifier import Notifier
 from gpucoord.reports.lease_meter import LeaseMeter
 from gpucoord.reports.meter import Meter
@@ -74,6 +76,9 @@ class Coordinator:
         self.waiting_clients, self.rates = WaitingClients(ledger, self.wake), Rates()
         self.event_recorder = EventRecorder(ledger, self.commit, time.time())
         self.notifier = Notifier(ledger, config, self.team.owner, lambda: self.outlook, self._view_with_usage)
+        self.fleet.address = self.notifier.address
+        self.member_urls = MemberUrls(path, config, lambda: self.team.accounts)
+        self.notifier.destinations.add(Source(self.member_urls.hooks))
         self.delivery = Delivery(ledger.messages, self.notifier, config, greeting["address"])
         self.feed, self._meter = WatchFeed(ledger), Meter(ledger, time.time())
         self._lease_meter = LeaseMeter(ledger, time.time())
@@ -102,6 +107,8 @@ class Coordinator:
 
     async def run(self) -> None:
         """Run until this is cancelled, or until a node says that another coordinator has taken over."""
+        with _without_holding_up_grants():
+            self.notifier.announce_return(self.greeting["address"], time.time())
         digests = asyncio.create_task(self.reports.post_digests())
         try:
             while not self.succession.successor:
@@ -122,6 +129,8 @@ class Coordinator:
             self._usage.save(time.time())
             self._meter.save(time.time())
             self._lease_meter.save()
+            with contextlib.suppress(GpuError):
+                self.ledger.messages.note_stop(time.time())
             self.ledger.people.save_last_use()
             self.ledger.clear_delivered()
             self.config.refresh()  # The last copy must have an edit that came just before the stop.

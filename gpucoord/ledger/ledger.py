@@ -87,7 +87,7 @@ class Ledger:
         self.boosts = {row["name"]: Boost(**row) for row in db.table("boosts").rows}
         self.hand_starts = convert(json.loads(meta.get("hand_starts", "{}")), dict[str, HandStarts])  # by UUID
         self.messages = MessageOutbox(db)
-        self.people = People(db, self._log)
+        self.people = People(db, self._log, self.messages)
         self.slack = SlackRecords(db, self._log)
         self.lease_usage = LeaseUsage(db)
         self.events_logged = 0  # since the ledger was opened
@@ -175,21 +175,23 @@ class Ledger:
             self._db.table("nodes").upsert(row, pk="name")
         self.nodes[node.spec.name] = node
 
-    def forget_node(self, name: str) -> None:
+    def forget_node(self, name: str, rows: Sequence[OutboxRow] = ()) -> None:
         """Members' logins stay, so that nobody has to join again when the node comes back."""
         with transaction(self._db):
             self._db.execute("DELETE FROM nodes WHERE name = ?", [name])
             self._db.execute("DELETE FROM drains WHERE node = ?", [name])
             self._db.execute("DELETE FROM maintenance WHERE node = ?", [name])
+            self.messages.write(rows)
         self.nodes.pop(name, None)
         self.drains.pop(name, None)
         self.maintenance = [each for each in self.maintenance if each.node != name]
 
-    def add_member(self, account: str, now: float) -> None:
+    def add_member(self, account: str, now: float, rows: Sequence[OutboxRow] = ()) -> None:
         if account not in self.members:
             with transaction(self._db):
                 self._db.execute("INSERT INTO members VALUES (?)", [account])
                 self._log(now, "joined", None, None, account)
+                self.messages.write(rows)
             self.members[account] = {}
 
     def set_login(self, account: str, node: str, login: Login) -> None:
@@ -197,29 +199,42 @@ class Ledger:
             self._db.table("logins").upsert({"account": account, "node": node} | vars(login), pk=("account", "node"))
         self.members[account][node] = login
 
-    def remove_member(self, account: str, now: float) -> None:
+    def remove_member(self, account: str, now: float, rows: Sequence[OutboxRow] = ()) -> None:
         """Remove the member, and the orders that wait for their gates."""
         with transaction(self._db):
             self._db.execute("DELETE FROM members WHERE account = ?", [account])
             self._db.execute("DELETE FROM outbox WHERE account = ?", [account])
             self._log(now, "left", None, None, account)
+            self.messages.write(rows)
         self.members.pop(account, None)
         self.outbox = {number: order for number, order in self.outbox.items() if order.account != account}
 
-    def set_drains(self, node: str, drains: dict[str, str], event: str, detail: str, now: float) -> None:
+    def set_drains(
+        self, node: str, drains: dict[str, str], event: str, detail: str, now: float, rows: Sequence[OutboxRow] = ()
+    ) -> None:
         with transaction(self._db):
             self._db.execute("DELETE FROM drains WHERE node = ?", [node])
             self._db.conn.executemany("INSERT INTO drains VALUES (?, ?, ?)", [(node, *each) for each in drains.items()])
             self._log(now, event, None, node, detail)
+            self.messages.write(rows)
         self.drains[node] = drains
 
-    def set_maintenance(self, planned: Iterable[Maintenance], node: str, event: str, detail: str, now: float) -> None:
+    def set_maintenance(
+        self,
+        planned: Iterable[Maintenance],
+        node: str,
+        event: str,
+        detail: str,
+        now: float,
+        rows: Sequence[OutboxRow] = (),
+    ) -> None:
         """Replace all planned maintenance, and log the event that has changed it."""
         planned = sorted(planned, key=lambda each: each.start)
         with transaction(self._db):
             self._db.execute("DELETE FROM maintenance")
             self._db.conn.executemany("INSERT INTO maintenance VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(astuple, planned))
             self._log(now, event, None, node, detail)
+            self.messages.write(rows)
         self.maintenance = planned
 
     def drains_at(self, node: str, now: float) -> dict[str, str]:
@@ -227,11 +242,12 @@ class Ledger:
         in_force = (each for each in self.maintenance if each.node == node and each.is_in_force(now))
         return {each.uuid: drain_note(each) for each in in_force} | self.drains.get(node, {})
 
-    def set_boost(self, boost: Boost, now: float) -> None:
+    def set_boost(self, boost: Boost, now: float, rows: Sequence[OutboxRow] = ()) -> None:
         """Set a boost. A boost whose `until` has passed ends the person's current one."""
         with transaction(self._db):
             self._db.table("boosts").upsert(vars(boost), pk="name")
             self._log(now, "boosted" if boost.until > now else "unboosted", None, None, f"{boost.name} by {boost.by}")
+            self.messages.write(rows)
         self.boosts[boost.name] = boost
 
     def set_hand_starts(self, starts: dict[str, HandStarts]) -> None:

@@ -25,6 +25,9 @@ class MessageOutbox:
     def write(self, rows: Sequence[OutboxRow]) -> None:
         """Add rows within the caller's transaction. A replacement keeps the old id, in case that message arrived."""
         for row in rows:
+            if row.message.subject:  # Other news needs a new row, because the old one may be on its way just now.
+                waiting = "destination = ? AND topic = ? AND sent_at IS NULL"
+                self._db.execute(f"DELETE FROM mail WHERE {waiting}", [row.destination, row.topic])
             self._db.execute(
                 """INSERT INTO mail VALUES (NULL, ?, ?, ?, ?, NULL)
                 ON CONFLICT (destination, topic) WHERE sent_at IS NULL
@@ -61,17 +64,39 @@ class MessageOutbox:
         """Drop the messages, but keep their topics for a while, so that the same news is not sent again."""
         if rows:
             with transaction(self._db):
-                values = [[row.topic, now, row.number] for row in rows]
+                values = [[row.topic, now, number] for row in rows for number in (row.number, *row.merged)]
                 self._db.conn.executemany("UPDATE mail SET topic = ?, message = NULL, sent_at = ? WHERE id = ?", values)
 
     def drop(self, rows: Sequence[OutboxRow]) -> None:
         if rows:
             with transaction(self._db):
-                self._db.conn.executemany("DELETE FROM mail WHERE id = ?", [[row.number] for row in rows])
+                numbers = [[number] for row in rows for number in (row.number, *row.merged)]
+                self._db.conn.executemany("DELETE FROM mail WHERE id = ?", numbers)
 
     def forget_before(self, moment: float) -> None:
         with transaction(self._db):
             self._db.execute("DELETE FROM mail WHERE coalesce(sent_at, queued_at) < ?", [moment])
+
+    def note_stop(self, now: float) -> None:
+        with transaction(self._db):
+            self._db.execute("REPLACE INTO meta VALUES ('stopped_at', ?)", [str(now)])
+
+    def stopped_at(self) -> float | None:
+        row = self._db.execute("SELECT value FROM meta WHERE key = 'stopped_at'").fetchone()
+        return float(row[0]) if row else None
+
+    def note_start(self, rows: Sequence[OutboxRow]) -> None:
+        with transaction(self._db):
+            self._db.execute("DELETE FROM meta WHERE key = 'stopped_at'")
+            self.write(rows)
+
+    def forget_destination(self, destination: str, rows: Sequence[OutboxRow] = ()) -> None:
+        """Drop a destination's messages and its health, and add these rows."""
+        with transaction(self._db):
+            self._db.execute("DELETE FROM mail WHERE destination = ?", [destination])
+            self._db.execute("DELETE FROM hooks WHERE destination = ?", [destination])
+            self.write(rows)
+        self.hook_health.pop(destination, None)
 
     def set_hook_health(self, destination: str, health: HookHealth) -> None:
         if self.hook_health.get(destination) != health:

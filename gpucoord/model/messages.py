@@ -31,12 +31,24 @@ class Event(StrEnum):
     NODE_DOWN = "node_down"
     NODE_UP = "node_up"
     NODE_REMOVED = "node_removed"
+    NODE_LEFT = "node_left"
     GPU_DOWN = "gpu_down"
     GPU_UP = "gpu_up"
     MAINTENANCE = "maintenance"
     BOOKING = "booking"
     CONTENTION_BEGAN = "contention_began"
     CONTENTION_ENDED = "contention_ended"
+    BOOSTED = "boosted"
+    BOOST_ENDED = "boost_ended"
+    DRAINED = "drained"
+    RESUMED = "resumed"
+    MAINTENANCE_PLANNED = "maintenance_planned"
+    MAINTENANCE_CANCELLED = "maintenance_cancelled"
+    BOOKED = "booked"
+    BOOKING_CANCELLED = "booking_cancelled"
+    JOINED = "joined"
+    LEFT = "left"
+    COORDINATOR_BACK = "coordinator_back"
     RESTORED = "restored"
     DIGEST = "digest"
     TRIAL = "trial"
@@ -44,7 +56,11 @@ class Event(StrEnum):
 
 
 FILTERABLE = tuple(event for event in Event if event not in (Event.TRIAL, Event.HOOK_FAILED))
-MENTION_NOBODY = frozenset({Event.NODE_UP, Event.GPU_UP, Event.CONTENTION_BEGAN, Event.CONTENTION_ENDED})
+# These are news for the team. The people in their `to` know already, or need to do nothing.
+FOR_THE_TEAM = frozenset(
+    {Event.CONTENTION_BEGAN, Event.CONTENTION_ENDED, Event.BOOKED, Event.BOOKING_CANCELLED, Event.JOINED, Event.LEFT}
+)
+MENTION_NOBODY = FOR_THE_TEAM | {Event.NODE_UP, Event.GPU_UP}
 
 
 class SweepOutcome(TypedDict):
@@ -53,6 +69,15 @@ class SweepOutcome(TypedDict):
     failed: list[str]
     seconds: float
     causes: NotRequired[dict[str, int]]  # The ledger may hold a message from 0.8, which lacks this.
+
+
+@dataclass(frozen=True)
+class Series:
+    """How a message reads when it is posted together with others that have the same `before` and `after`."""
+
+    before: str
+    item: str
+    after: str
 
 
 @dataclass(frozen=True)
@@ -75,6 +100,8 @@ class Message:
     gpus: tuple[int, ...] = ()
     alarms: tuple[str, ...] = ()  # the subjects of the alarms that this message raises or clears
     sweep: SweepOutcome | None = None
+    subject: str | None = None  # of news for the team; later news of the same subject replaces it while it waits
+    series: Series | None = None
     is_posted: bool = True  # hooks get it
     is_kept: bool = True  # the next command of each person in `to` prints it
     id: str = ""  # set when the message is put in the outbox
@@ -98,6 +125,7 @@ class OutboxRow:
     message: Message
     queued_at: float  # a row that replaces another keeps the earlier time
     number: int = 0  # the row's id in the ledger
+    merged: tuple[int, ...] = ()  # the ids of other rows, whose messages this one includes
 
 
 class BatchJob(NamedTuple):

@@ -69,6 +69,7 @@ class NoticeSettings:
     long_job: float = 10.0 * MINUTE
     settle: float = 30.0
     digest: bool = False
+    member_servers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class Hook:
     users: tuple[str, ...] = ()
     timeout: float = 10.0
     person: str | None = None  # whose own destination this is, as in `ann` or `lab/kim`
+    servers: tuple[str, ...] = ()  # those that a person's URL may lead to, besides the public services
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from collections import Counter
 from gpucoord.common.backoff import Backoff
 from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.common.units import MINUTE, format_duration
-from gpucoord.config.hooks import check_usable
+from gpucoord.config.hooks import check_usable, url_of
 from gpucoord.config.live import LiveConfig
 from gpucoord.ledger.outbox import MessageOutbox
 from gpucoord.model.messages import HookHealth, Message, OutboxRow
 from gpucoord.model.settings import Hook
 from gpucoord.notifications.destinations import Send
-from gpucoord.notifications.hooks.attempt import attempt
+from gpucoord.notifications.hooks.attempt import attempt, check_url
 from gpucoord.notifications.hooks.payloads import handles
 from gpucoord.notifications.hooks.responses import Result, Verdict
 from gpucoord.notifications.notifier import Notifier
@@ -23,7 +23,8 @@ from gpucoord.notifications.outbox_filter import next_for_hook
 
 LOOK_EVERY_S = 0.5
 FIRST_READINGS_S = 2.0  # After a start, the nodes are read first, because waiting messages may be out of date.
-PACE_S = {"slack": 1.0, "discord": 1.0}
+PACE_S = {"slack": 1.0, "discord": 1.0, "apprise": 1.0}
+FOR_PROGRAMS = ("json", "command")
 LONGEST_BACKOFF_S = 5.0 * MINUTE
 BACKOFF = Backoff(1.0, LONGEST_BACKOFF_S)
 MOST_TRIES = 5  # of a command that fails
@@ -43,6 +44,7 @@ class Sender:
     ) -> None:
         self.hook, self._outbox, self._notifier, self._config, self._address = hook, outbox, notifier, config, address
         self._send = send
+        self._url_check: tuple[str, asyncio.Task[Result]] | None = None  # the URL, and what Apprise says of it
         self._turn = asyncio.Lock()  # so that a trial is sent between two messages
         self._paced_until = time.monotonic() + PACE_S.get(hook.kind, 0)  # the last coordinator may just have posted
         self._tries: Counter[int] = Counter()  # of the row that is being sent
@@ -69,6 +71,15 @@ class Sender:
                 await asyncio.sleep(LONGEST_BACKOFF_S)
             await asyncio.sleep(LOOK_EVERY_S)
 
+    async def check_url(self) -> Result:
+        """Any member can ask this, and it starts a process. So callers share one check, and a good result is kept."""
+        url = url_of(self.hook)
+        known, task = self._url_check or ("", None)
+        if task is None or known != url or (task.done() and task.result().problem):
+            task = asyncio.create_task(check_url(self.hook))
+            self._url_check = url, task
+        return await asyncio.shield(task)
+
     async def trial(self, message: Message) -> Result:
         """Send a message now, even to a URL that was given up. If that works, the waiting messages follow."""
         if (left := self.health.not_before - time.time()) > PACE_S["slack"]:
@@ -85,7 +96,8 @@ class Sender:
         """Try to send the next message, and return whether there was one."""
         async with self._turn:
             situation = self._notifier.situation(time.time())
-            row = next_for_hook(self._outbox, self.hook.destination, situation) if self._may_send() else None
+            destination, is_for_people = self.hook.destination, self.hook.kind not in FOR_PROGRAMS
+            row = next_for_hook(self._outbox, destination, situation, is_for_people) if self._may_send() else None
             if row:
                 await self._deliver(row)
         return row is not None
@@ -136,12 +148,12 @@ class Sender:
 
 def refuse_unusable_hooks(config: LiveConfig, outbox: MessageOutbox) -> None:
     """Check new hooks at start-up. Known hooks are skipped, so that a variable unset at boot cannot stop grants."""
-    for hook in config.settings.hooks:
+    for number, hook in enumerate(config.settings.hooks, 1):
         if hook.destination not in outbox.hook_health:
             try:
                 check_usable(hook)
             except BadRequest as error:
-                raise BadRequest(f"{config.path}: {error}") from None
+                raise BadRequest(f"{config.path}: hooks[{number}].{error}") from None
 
 
 class Delivery:

@@ -12,13 +12,13 @@ from gpucoord.ledger.ledger import WHOLE_NODE, Ledger
 from gpucoord.lifecycle.booked_jobs import LEFT_BOOKING
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease, State
-from gpucoord.model.messages import BatchJob, Event, HookHealth, Message, OutboxRow, RaisedAlarm
+from gpucoord.model.messages import FOR_THE_TEAM, BatchJob, Event, HookHealth, Message, OutboxRow, RaisedAlarm
 from gpucoord.model.settings import Hook
 from gpucoord.model.snapshot import NodeState
 from gpucoord.model.sweep import numbers
 from gpucoord.notifications.destinations import Destinations
 from gpucoord.notifications.outbox_filter import inbox
-from gpucoord.notifications.rules import alarms, lease_messages, sweep_summaries
+from gpucoord.notifications.rules import alarms, lease_messages, sweep_summaries, team_news
 from gpucoord.notifications.rules.relevance import INBOX_LIFETIME_S, RAISING, Situation
 from gpucoord.notifications.rules.shortages import ShortageAlarms
 from gpucoord.notifications.rules.sweep_summaries import SWEEP_SIZE
@@ -28,7 +28,6 @@ from gpucoord.scheduler.explain.outlook import Outlook
 REAL_WAIT_S = 2.0  # A shorter wait only means that the previous lease was still being cleaned up.
 LOOK_EVERY_S = 0.2  # for alarms, because a busy coordinator has many more cycles than that
 CLEAN_UP_EVERY_S = 1.0 * HOUR
-FOR_THE_TEAM = (Event.CONTENTION_BEGAN, Event.CONTENTION_ENDED, Event.DIGEST)
 SUMMED_UP = {"completed": Event.FINISHED, "failed": Event.FAILED, "lost": Event.FAILED, "expired": Event.STOPPED}
 
 
@@ -97,7 +96,7 @@ class Notifier:
             is_watched = lease.request.attended and lease.id not in deserted
             # If a whole sweep is released, its own message has the note, and those of its members need not.
             noted = None if lease.sweep in changed else lease_messages.of_release_note(before, lease, now)
-            message = noted or self._message(change, is_watched, now)
+            message = noted or self._message(change, is_watched, now) or team_news.of_booking(before, change, now)
             if message and not self.situation(now).is_routine(message):
                 rows += self.address(replace(message, lease=self._view(lease, self._outlook())), now)
             if summary := self._summary(lease, ends, is_watched, now):
@@ -147,6 +146,16 @@ class Notifier:
             self._cleaned_at = now
             self._batch_sizes = BatchSizes(self._ledger)
             outbox.forget_before(now - INBOX_LIFETIME_S)
+
+    def announce_return(self, address: str, now: float) -> None:
+        """Tell the hooks that an earlier coordinator has used. A start from a copy has a message of its own."""
+        outbox = self._ledger.messages
+        stopped_at, rows = outbox.stopped_at(), []
+        if outbox.hook_health and self._ledger.copied_at is None:
+            addressed = self.address(team_news.of_coordinator(address, stopped_at, now), now)
+            rows = [row for row in addressed if row.destination in outbox.hook_health]
+        if rows or stopped_at:
+            outbox.note_start(rows)
 
     def report_failing_hook(self, hook: Hook, health: HookHealth, now: float) -> None:
         text = f"Messages are not getting through {hook.label}: {health.problem}"

@@ -6,6 +6,7 @@ from dataclasses import replace
 from gpucoord.common.errors import GpuError
 from gpucoord.ledger.outbox import MessageOutbox
 from gpucoord.model.messages import Message, OutboxRow
+from gpucoord.notifications.rules import series
 from gpucoord.notifications.rules.relevance import HOOK_LIFETIME_S, NO_REPEAT_S, RAISING, Situation
 
 
@@ -14,12 +15,28 @@ def inbox(owner: str, on_terminal: bool) -> str:
     return f"{'terminal' if on_terminal else 'script'} {owner}"
 
 
-def next_for_hook(outbox: MessageOutbox, destination: str, situation: Situation) -> OutboxRow | None:
-    """Return the next row to send. The row stays in the outbox until the caller marks it as sent."""
+def next_for_hook(
+    outbox: MessageOutbox, destination: str, situation: Situation, is_for_people: bool = False
+) -> OutboxRow | None:
+    """Return the next row to send. The row stays in the outbox until the caller marks it as sent.
+
+    People get one post for a series. A program gets each of its events.
+    """
     dropped: list[OutboxRow] = []
     found = None
-    for row in outbox.waiting(destination):
-        if situation.now < situation.due_at(row) or row in dropped:
+    rows, in_series = list(outbox.waiting(destination)), dict[str, list[OutboxRow]]()
+    for row in rows if is_for_people else ():
+        is_fresh = situation.now <= row.message.at + HOOK_LIFETIME_S
+        if (topic := series.topic(row.message)) and is_fresh and not situation.is_of_sweep(row.message):
+            in_series.setdefault(topic, []).append(row)
+    firsts = {members[0].number: topic for topic, members in in_series.items()}
+    followers = {each.number for members in in_series.values() for each in members[1:]}
+    for row in rows:
+        if topic := firsts.get(row.number):
+            if found := _if_due(outbox, topic, in_series[topic], situation.now):
+                break
+            continue
+        if situation.now < situation.due_at(row) or row in dropped or row.number in followers:
             continue
         if situation.now <= row.message.at + HOOK_LIFETIME_S and (found := _if_news(outbox, row, situation)):
             break
@@ -43,6 +60,14 @@ def take_inbox(
             outbox.mark_sent(list(news.values()), situation.now)
         shown += [each.message for each in news.values() if destination == inbox(owner, on_terminal)]
     return sorted(shown, key=lambda message: message.at)
+
+
+def _if_due(outbox: MessageOutbox, topic: str, rows: list[OutboxRow], now: float) -> OutboxRow | None:
+    """Return one row for a whole series, unless more of it may still come."""
+    if not series.is_due(rows, outbox.last_sent(rows[0].destination, topic), now):
+        return None
+    message = series.as_one([row.message for row in rows])
+    return replace(rows[0], topic=topic, message=message, merged=tuple(row.number for row in rows[1:]))
 
 
 def _if_news(outbox: MessageOutbox, row: OutboxRow, situation: Situation) -> OutboxRow | None:

@@ -40,7 +40,10 @@ NOT_ON_SLURM: dict[type, str] = {
     ops.GiveBack: "--gpu-ids cannot be honoured on Slurm, where a job keeps all its GPUs: release all of it",
     ops.SendSignal: "on Slurm, send a signal with Slurm's own `scancel --signal`",
     ops.Requeue: "on Slurm, requeue a job with Slurm's own `scontrol requeue`",
-    ops.CheckDestinations: "`gpu notify` does not work on Slurm: put --mail-type=END,FAIL in [slurm] `options`",
+    **dict.fromkeys(
+        (ops.CheckDestinations, ops.SetOwnUrl, ops.RemoveOwnUrl),
+        "`gpu notify` does not work on Slurm: put --mail-type=END,FAIL in [slurm] `options`",
+    ),
     ops.OfferSlackCode: "the Slack app needs a coordinator, so `gpu notify slack` does not work on Slurm",
     ops.UnlinkSlack: "the Slack app needs a coordinator, so `gpu notify unlink` does not work on Slurm",
     ops.MakeReport: "`gpu report` does not work on Slurm: use Slurm's own `sreport`",

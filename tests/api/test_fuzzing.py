@@ -73,6 +73,8 @@ def calls():
         *({"op": op, "gpu_version": "0.9.0"} for op in ("roster", "logins")),
         {"op": "notices", "on_terminal": True, "about": ["1"]},
         {"op": "destinations", "trial": True},
+        {"op": "set_url", "url": "x"},
+        {"op": "remove_url"},
         *({"op": op} for op in ("slack", "slack_code", "slack_unlink")),
         {"op": "slack_claim", "code": "x"},
         {"op": "slack_link", "code": "x", "is_accepted": True},

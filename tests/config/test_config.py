@@ -147,7 +147,10 @@ def test_the_example_has_every_key_at_its_default():
     settings = parse(EXAMPLE)
     assert replace(settings, nodes=()) == Settings()
     everything = parse(re.sub(r"(?m)^# (?=\w+ = |\[)", "", EXAMPLE))
-    assert ([hook.kind for hook in everything.hooks], everything.unused) == (["slack", "json", "command"], ())
+    assert ([hook.kind for hook in everything.hooks], everything.unused) == (
+        ["slack", "apprise", "json", "command"],
+        (),
+    )
 
 
 def parts_of(now, then):

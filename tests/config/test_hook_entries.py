@@ -17,7 +17,7 @@ URL = f"https://example.org/{TOKEN}"
     ("entry", "complaint"),
     [
         (f'url = "{URL}"', "hooks[2].kind is missing"),
-        (f'kind = "slak"\nurl = "{URL}"', "hooks[2].kind: expected one of slack, discord, json, command; did you mean"),
+        (f'kind = "slak"\nurl = "{URL}"', "hooks[2].kind: expected one of slack, discord, apprise, json, command; did"),
         (f'kind = "{URL}"', "hooks[2].kind"),
         ('kind = "slack"', "hooks[2].url is missing"),
         ('kind = "command"', "hooks[2].command is missing"),

@@ -46,8 +46,9 @@ def test_killing_the_coordinator_before_or_during_a_send_loses_nothing(lab, chat
     lab.kill_coordinator()
     chat.always.clear()
     lab.restart_coordinator()
-    events = chat.receives("json", 2)
+    *events, back = chat.receives("json", 3)
     assert [event["lease"]["id"] for event in events] == ["1", "2"]
+    assert (back["event"], "after a stop of unknown length" in back["text"]) == ("coordinator_back", True)
     assert events[0]["id"] == chat.posts["json"][0].json["id"] != events[1]["id"]
 
 

@@ -14,7 +14,13 @@ from gpucoord.model.reading import GpuReading, Process
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import Policy
 from gpucoord.model.snapshot import Access, NodeState
+from gpucoord.model.team import Boost
+from gpucoord.notifications.destinations import personal_hook
+from gpucoord.notifications.notifier import wants
+from gpucoord.notifications.rules import team_news
 from gpucoord.resources.occupancy import judge
+from gpucoord.sbatch import script
+from gpucoord.sbatch.translation import _fingerprint
 from tests.support.builders import node
 
 UP = node("a", "....")
@@ -165,7 +171,7 @@ def test_a_warning_to_a_sweep_names_every_lease_that_it_is_for(desk):
         desk.submit(time_s=MINUTE, nodes=("a",))
     desk.run(20 * MINUTE, MINUTE).submit(gpus=3, account="bob")
     sentences = " ".join(each.sentence(0) for each in desk.run(HOUR, 10).posted if each.event == "overtime")
-    assert "one of a sweep of 6 jobs, and this goes for leases" in sentences
+    assert "one of 6 similar jobs, and this goes for leases" in sentences
 
 
 def test_a_few_jobs_started_together_are_each_told_of(desk):
@@ -314,3 +320,53 @@ def test_the_outbox_is_bounded_and_emptied_by_age(desk):
     )
     assert [int(row.topic) for row in desk.ledger.messages.waiting("x")] == list(range(9, MOST_WAITING + 9))
     assert desk.run(8 * DAY, DAY).db.table("mail").count == 0
+
+
+def test_a_persons_instant_failures_are_one_post_in_a_chat_and_separate_events_for_a_program(desk):
+    def fail_five_times():
+        for name in ("a.py", "b.py", "c.py", "d.py", "e.py"):
+            desk.submit(1, exit_code=2, name=name)
+            desk.run(4)
+
+    desk.is_chat = True
+    desk.submit(1, exit_code=1, account="bob", name="x.py")
+    fail_five_times()
+    desk.restart()
+    bobs, anns = desk.run(20 * MINUTE, 5).posted
+    assert bobs.text.startswith("bob's lease 1 (x.py) failed after")
+    assert anns.text.startswith(
+        "5 of ann's jobs failed within a minute of their start: leases 2 (a.py, exit code 2), 3"
+    )
+    assert (anns.to, anns.command, desk.inbox()) == (("ann",), "gpu logs 2", ["failed"] * 5)
+    desk.is_chat = False
+    fail_five_times()
+    assert [each.lease_id for each in desk.run(MINUTE).posted[2:]] == [7, 8, 9, 10, 11]
+
+
+def test_failures_that_follow_a_post_wait_for_a_pause_and_a_late_failure_does_not(desk):
+    desk.is_chat = True
+    long_run = desk.submit(2 * MINUTE, exit_code=1, name="train.py")
+    for name in "abcdefghijkl":
+        desk.submit(1, exit_code=1, name=name)
+        desk.run(30)
+    assert [each.lease_id for each in desk.posted] == [2, long_run]
+    [rest] = desk.run(MINUTE).posted[2:]
+    assert (rest.text.startswith("11 of ann's jobs"), rest.text.endswith("and 3 more")) == (True, True)
+
+
+def test_only_the_latest_news_of_a_subject_waits_and_a_persons_own_hook_gets_none_that_is_not_about_them(desk):
+    news = [team_news.of_drain("a", "root", None, desk.now), team_news.of_resume("a", "root", desk.now)]
+    news += [team_news.of_join("ann", desk.now), team_news.of_boost(Boost("ann", desk.now + HOUR, "root"), desk.now)]
+    for message in news:
+        desk.ledger.messages.announce(desk.notifier.address(message, desk.now), {})
+    assert (desk.run(MINUTE).events, desk.inbox()) == (["resumed", "joined", "boosted"], [])
+    for person, wanted in (("ann", ["boosted"]), ("lab/ann", [])):
+        assert [each.event for each in news if wants(personal_hook("apprise", person, ""), each)] == wanted
+
+
+def test_wrapped_commands_are_similar_only_if_they_run_the_same_programs():
+    def likeness(command):
+        return _fingerprint(script.read(["--wrap", command], {}))
+
+    assert len({likeness(each) for each in ("python a.py", "python b.py", "hostname", "sleep 1", "./fit")}) == 5
+    assert likeness("python a.py --lr 0.1") == likeness("python a.py --lr 3e-4")

@@ -24,7 +24,7 @@ class Desk:
     def __init__(self, db, config):
         self.db, self.config, self.now = db, config, 1e9
         self.nodes, self.posted, self.is_delivering = {"a": node("a", "....")}, [], True
-        self._jobs = {}
+        self._jobs, self.is_chat = {}, False
         self.restart()
 
     def restart(self):
@@ -64,7 +64,7 @@ class Desk:
         self.notifier.follow(self.now)
         messages, situation = self.ledger.messages, self.notifier.situation(self.now)
         while self.is_delivering and (
-            row := next_for_hook(messages, self.config.settings.hooks[0].destination, situation)
+            row := next_for_hook(messages, self.config.settings.hooks[0].destination, situation, self.is_chat)
         ):
             self.posted.append(row.message)
             messages.mark_sent([row], self.now)

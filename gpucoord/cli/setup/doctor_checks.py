@@ -27,7 +27,7 @@ from gpucoord.model.settings import LOCAL, Settings
 from gpucoord.node_programs.common import host
 from gpucoord.node_programs.common.json_types import DiskUse
 from gpucoord.nodes.survey import survey
-from gpucoord.notifications.hooks.attempt import attempt, trial_message
+from gpucoord.notifications.hooks.attempt import attempt, check_url, trial_message
 from gpucoord.notifications.hooks.payloads import handles
 from gpucoord.text import describe
 
@@ -225,6 +225,8 @@ def check_hooks_from_here(settings: Settings, trial: bool) -> list[Finding]:
                 message = trial_message(me)
                 sending = attempt(hook, message, handles(hook, message, settings), f"{me}@{socket.gethostname()}", None)
                 _, problem, fix, *_ = asyncio.run(sending)
+            else:
+                _, problem, fix, *_ = asyncio.run(check_url(hook))
         except BadRequest as error:
             problem = str(error)
         views.append(HookView(hook=hook.label, problem=problem, fix=fix, waiting=0, lost=0))

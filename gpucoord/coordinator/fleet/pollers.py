@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import cast
 
 from gpucoord.api.nodes import Route
@@ -14,11 +14,13 @@ from gpucoord.config.read import this_machine
 from gpucoord.ledger.ledger import WHOLE_NODE, KnownNode, Ledger
 from gpucoord.model.gate_orders import Order
 from gpucoord.model.lease import State
+from gpucoord.model.messages import Message, OutboxRow
 from gpucoord.model.reading import GpuReading, HostReading
 from gpucoord.model.settings import LOCAL, Policy, Settings
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState
 from gpucoord.node_programs.common import host
 from gpucoord.nodes.poller import Poller, PollerHost, Sample
+from gpucoord.notifications.rules import team_news
 from gpucoord.resources import inventory
 from gpucoord.resources.occupancy import judge
 
@@ -42,6 +44,8 @@ class Fleet:
         self._judged: dict[str, tuple[Sample, object, tuple[Gpu, ...]]] = {}
         self._recorded: dict[str, Sample] = {}
         self._logged_state: dict[str, NodeState] = {}
+        # This gives the outbox rows for a message. The coordinator sets it once it has a notifier.
+        self.address: Callable[[Message, float], Sequence[OutboxRow]] = lambda message, now: ()
 
     def follow(self, settings: Settings, orders: Iterable[Order]) -> None:
         """Poll the nodes in the config, and those that have left it for as long as they have leases or `orders`."""
@@ -67,8 +71,9 @@ class Fleet:
         self.pollers = {name: self.pollers[name] for name in specs}
 
     def forget_removed(self) -> None:
+        now = time.time()
         for name in self.removed - self._retiring:
-            self._ledger.forget_node(name)
+            self._ledger.forget_node(name, self.address(team_news.of_removed_node(name, now), now))
 
     async def close(self) -> None:
         for task in self._tasks.values():
@@ -109,7 +114,9 @@ class Fleet:
         for over in [each for each in self._ledger.maintenance if each.end <= now]:
             left = (each for each in self._ledger.maintenance if each != over)
             with contextlib.suppress(GpuError):  # It is no longer in force, whether or not this can be written.
-                self._ledger.set_maintenance(left, over.node, "resumed", f"{over.target} after its maintenance", now)
+                rows = self.address(team_news.of_ended_maintenance(over, now), now)
+                detail = f"{over.target} after its maintenance"
+                self._ledger.set_maintenance(left, over.node, "resumed", detail, now, rows)
 
     def _is_still_needed(self, name: str, with_orders: Container[str]) -> bool:
         if any(lease.holding and name in lease.nodes for lease in self._ledger.live.values()):

@@ -58,6 +58,8 @@ HANDLERS = dict(
         ops.Requeue.answered_by(batch_jobs.requeue),
         ops.TakeNotices.answered_by(leases.notices),
         ops.CheckDestinations.answered_by(destinations.check),
+        ops.SetOwnUrl.answered_by(destinations.set_url),
+        ops.RemoveOwnUrl.answered_by(destinations.remove_url),
         ops.SearchHistory.answered_by(history.history),
         ops.MakeReport.answered_by(history.report),
         ops.Drain.answered_by(admin.drain),

@@ -12,6 +12,7 @@ from gpucoord.coordinator.fleet.pollers import FIRST_READING_S
 from gpucoord.coordinator.fleet.team import Origin
 from gpucoord.coordinator.job_retries import Retry
 from gpucoord.model.lease import Lease
+from gpucoord.model.messages import Message, OutboxRow
 from gpucoord.model.snapshot import Node, NodeState, Snapshot
 from gpucoord.model.team import Caller
 from gpucoord.resources.feasibility import allowed, candidates, has_enough_nodes
@@ -68,6 +69,10 @@ class Session:
         """Refuse everybody but the coordinator's own account, on its own machine."""
         if self.origin != Origin(self.team.own_login):
             raise NotYours(f"only {self.coordinator.greeting['address']} may {action}")
+
+    def rows_for(self, *news: Message) -> list[OutboxRow]:
+        """Return the outbox rows to write together with the change that this news is about."""
+        return [row for message in news for row in self.coordinator.notifier.address(message, message.at)]
 
     def lease(self, label: str) -> Lease:
         return lease_lookup.find(self.ledger, label)

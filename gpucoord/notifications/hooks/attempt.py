@@ -1,17 +1,14 @@
 """One attempt to deliver one message, within the hook's time limit."""
 
-import asyncio
 import base64
-import contextlib
 import hashlib
 import hmac
 import json
 import os
 import secrets
-import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from subprocess import DEVNULL, PIPE
 from urllib.parse import urlsplit
 
@@ -21,11 +18,10 @@ from gpucoord.common.units import format_duration
 from gpucoord.config.hooks import signing_key_of, url_of
 from gpucoord.model.messages import Event, Message
 from gpucoord.model.settings import Hook
-from gpucoord.notifications.hooks import payloads
-from gpucoord.notifications.hooks.responses import GONE, Result, Verdict, hidden_failure, read_response
+from gpucoord.notifications.hooks import payloads, short_process, through_apprise
+from gpucoord.notifications.hooks.responses import CHECK_NETWORK, GONE, Result, Verdict, hidden_failure, read_response
 
 POST = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "post.py")]
-CHECK_NETWORK = "check that the coordinator's machine can reach it; a proxy goes in $https_proxy"
 
 
 def trial_message(sender: str) -> Message:
@@ -35,11 +31,22 @@ def trial_message(sender: str) -> Message:
 
 async def attempt(hook: Hook, message: Message, handles: Sequence[str], coordinator: str, gone: str | None) -> Result:
     """Try once to deliver the message. `gone` is the digest of a URL that must not be used again."""
+    if hook.kind == "apprise":
+        return await _result_of(hook, through_apprise.send(hook, message))
     now = time.time()
     chat = {"slack": payloads.slack, "discord": payloads.discord}.get(hook.kind)
     body = json.dumps(chat(message, handles, now) if chat else payloads.event(message, coordinator, now))
+    return await _result_of(hook, _run_command(hook, body) if hook.command else _post(hook, message.id, body, gone))
+
+
+async def check_url(hook: Hook) -> Result:
+    """Find out whether Apprise understands the hook's URL. This sends nothing."""
+    return await _result_of(hook, through_apprise.send(hook, None)) if hook.kind == "apprise" else Result(Verdict.SENT)
+
+
+async def _result_of(hook: Hook, sending: Awaitable[Result]) -> Result:
     try:
-        return await (_run_command(hook, body) if hook.command else _post(hook, message.id, body, gone))
+        return await sending
     except BadRequest as error:
         return Result(Verdict.RETRY, str(error), "correct that; its messages wait")
     except TimeoutError:
@@ -52,7 +59,9 @@ async def attempt(hook: Hook, message: Message, handles: Sequence[str], coordina
 
 
 async def _run_command(hook: Hook, body: str) -> Result:
-    code, _ = await _run(hook.command, body + "\n", DEVNULL, hook.timeout)  # Its output may contain secrets.
+    code, _ = await short_process.run(
+        hook.command, body + "\n", DEVNULL, hook.timeout
+    )  # Its output may contain secrets.
     if code == 0:
         return Result(Verdict.SENT)
     problem = f"it exited with {code}" if code > 0 else f"it was killed by signal {-code}"
@@ -78,7 +87,7 @@ async def _post(hook: Hook, message_id: str, body: str, gone: str | None) -> Res
         url = parts._replace(query=f"{parts.query}&wait=true".lstrip("&")).geturl()
     request = {"url": url, "headers": headers, "body": body, "deadline_s": int(hook.timeout) + 2}
     request["reads_answer"] = hook.kind == "slack"
-    code, output = await _run(POST, json.dumps(request), PIPE, hook.timeout)
+    code, output = await short_process.run(POST, json.dumps(request), PIPE, hook.timeout)
     answer = json.loads(output) if code == 0 else {"error": "the request was cut short"}
     if "error" in answer:
         return Result(Verdict.RETRY, answer["error"], CHECK_NETWORK)
@@ -88,18 +97,3 @@ async def _post(hook: Hook, message_id: str, body: str, gone: str | None) -> Res
     if hook.kind == "slack" and result.verdict is Verdict.SENT:
         return hidden_failure(int(answer["status"]), answer["body"]) or result
     return result
-
-
-async def _run(command: Sequence[str], text: str, stdout: int, timeout: float) -> tuple[int, bytes]:
-    process = await asyncio.create_subprocess_exec(
-        *command, stdin=PIPE, stdout=stdout, stderr=DEVNULL, cwd="/", start_new_session=True
-    )
-    try:
-        async with asyncio.timeout(timeout):
-            output, _ = await process.communicate(text.encode())
-            return await process.wait(), output
-    finally:
-        if process.returncode is None:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()

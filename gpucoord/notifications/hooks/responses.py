@@ -28,6 +28,7 @@ class Result(NamedTuple):
     gone: str | None = None  # the digest of a URL that must not be used again
 
 
+CHECK_NETWORK = "check that the coordinator's machine can reach it; a proxy goes in $https_proxy"
 NEW_URL = "make a new webhook, and give this hook its URL"
 GONE = Result(Verdict.RETRY, "HTTP 404: Discord does not know this webhook, so it is not used again", NEW_URL)
 
@@ -51,19 +52,26 @@ def read_response(status: int, headers: Mapping[str, str], body: str, url: str, 
 
 def hidden_failure(status: int, body: str) -> Result | None:
     """Find a failure in a 2xx answer. People use `kind = "slack"` for other services, and some drop the message."""
-    fix = "that URL does not take Slack's messages: use a `json` or `command` hook to translate them"
+    fix = 'that URL does not take Slack\'s messages: use kind = "apprise"'
+    if code := error_code_in(status, body):
+        return Result(Verdict.REFUSED, f"HTTP {status}, with the error code {code}", fix)
     has_failed = body.startswith("Webhook message delivery failed")  # as Teams' older connectors have it
     with contextlib.suppress(ValueError, AttributeError, RecursionError):
-        answer = json.loads(body)
-        for key in ("code", "errcode", "StatusCode"):  # as Feishu, DingTalk and WeCom have it
-            if re.fullmatch(r"-?[0-9]{1,9}", code := str(answer.get(key))) and int(code) not in (0, status):
-                return Result(Verdict.REFUSED, f"HTTP {status}, with the error code {code}", fix)
-        has_failed = False in (answer.get("ok"), answer.get("success"))
+        has_failed = False in map(json.loads(body).get, ("ok", "success"))
     if has_failed:
         return Result(Verdict.REFUSED, f"HTTP {status}, with an answer that says it failed", fix)
     if status == 202:
         problem = "HTTP 202, which does not say that the message was posted. A Teams workflow answers so, and drops it"
-        return Result(Verdict.SENT, problem, "use a `json` or `command` hook; or let a server of your own answer 200")
+        return Result(Verdict.SENT, problem, 'use kind = "apprise"; or let a server of your own answer 200')
+    return None
+
+
+def error_code_in(status: int, body: str) -> str | None:
+    """Return the error code that Feishu, DingTalk and WeCom put in a 2xx answer."""
+    with contextlib.suppress(ValueError, AttributeError, RecursionError):
+        for code in map(str, map(json.loads(body).get, ("code", "errcode", "StatusCode"))):
+            if re.fullmatch(r"-?[0-9]{1,9}", code) and int(code) not in (0, status):
+                return code
     return None
 
 

@@ -10,10 +10,11 @@ from gpucoord.lifecycle import booked_jobs
 from gpucoord.model.failure import Cause
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease, Reclaim, State
-from gpucoord.model.messages import Event, Message
+from gpucoord.model.messages import Event, Message, Series
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import Policy
 from gpucoord.notifications.rules import lease_warnings
+from gpucoord.notifications.rules.series import INSTANT_S
 from gpucoord.resources.trespass import Trouble
 from gpucoord.text import failures, retry_advice
 
@@ -59,6 +60,8 @@ def of_end(before: Lease, lease: Lease, is_watched: bool, long_job: float, now: 
         # `gpu show` has the advice for these. It must ask the nodes, so the advice cannot be in a message.
         verb = "show" if lease.cause in (Cause.GPU_OUT_OF_MEMORY, Cause.HOST_OUT_OF_MEMORY) else "logs"
         message = _about(lease, now, event, f"{text}. Its log is on {lease.node}", f"gpu {verb} {lease.label}")
+        if lease.state is State.FAILED and seconds < INSTANT_S:
+            message = replace(message, series=_as_instant_failure(lease, cause))
         if lease.state is State.EXPIRED and lease.started_at:
             message = replace(message, aside=f"{_more_time(lease, seconds)}.")
     else:
@@ -66,6 +69,13 @@ def of_end(before: Lease, lease: Lease, is_watched: bool, long_job: float, now: 
     # A reservation that simply reaches its end is not worth a post in chat.
     has_lapsed = not is_job and lease.state is State.EXPIRED and before.holding and before.reclaim is not Reclaim.IDLE
     return replace(message, is_posted=not has_lapsed, is_kept=not (is_watched and is_job))
+
+
+def _as_instant_failure(lease: Lease, cause: str | None) -> Series:
+    how = f"signal {lease.signal}" if lease.signal else lease.exit_code and f"exit code {lease.exit_code}"
+    facts = commas(excerpt(each) for each in (lease.request.name, cause or how or lease.reason) if each)
+    item = f"{lease.label} ({facts})" if facts else lease.label
+    return Series(f"of {lease.owner}'s jobs failed within a minute of their start: leases ", item, "")
 
 
 def of_release_note(before: Lease | None, lease: Lease, now: float) -> Message | None:

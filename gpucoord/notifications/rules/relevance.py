@@ -16,6 +16,7 @@ NO_REPEAT_S = {
     **dict.fromkeys((Event.STARTED, Event.FAILED, Event.STOPPED), 1.0 * DAY),
     **dict.fromkeys((Event.PREEMPTED, Event.TRESPASS, Event.WRONG_GPU, Event.TIME_LOW, Event.RESTARTED), 6.0 * HOUR),
     **dict.fromkeys((Event.IDLE, Event.OVERTIME, Event.AWAITS_INPUT), 15.0 * MINUTE),
+    Event.COORDINATOR_BACK: 10.0 * MINUTE,  # in case it keeps crashing
 }
 RAISING = (Event.NODE_DOWN, Event.GPU_DOWN, Event.CONTENTION_BEGAN, Event.HOOK_FAILED)
 ENDS = (Event.FINISHED, Event.FAILED, Event.STOPPED)
@@ -42,6 +43,8 @@ class Situation:
         """Return a key that is the same for messages that say the same thing. The ledger stores these keys."""
         if message.alarms:
             return f"{message.event} {' '.join(message.alarms)}"
+        if message.subject:
+            return message.subject
         if message.event in (Event.RESTORED, *SHORTAGES):
             return f"{message.event} {message.id}"
         if self.is_of_sweep(message):
@@ -68,7 +71,8 @@ class Situation:
         """If the message is about a job of a sweep, add that it stands for the other jobs too."""
         if message.sweep or not self.is_of_sweep(message):
             return message
-        aside = f"It is one of a sweep of {self.batch_sizes[message.batch]} jobs"
+        size = self.batch_sizes[message.batch]
+        aside = f"It is one of {f'a sweep of {size}' if message.batch in self.declared else f'{size} similar'} jobs"
         others = [each for each in self.live.values() if each.batch == message.batch and each.id != message.lease_id]
         if message.event is Event.OVERTIME and (warned := [each.label for each in others if each.reclaim_at]):
             aside += f", and this goes for {some_leases(warned)} too."
@@ -79,7 +83,7 @@ class Situation:
     def is_current(self, message: Message) -> bool:
         if message.alarms:
             return any(alarm in self.raised for alarm in message.alarms) == (message.event in RAISING)
-        if message.note:  # No summary of a sweep would repeat it.
+        if message.note or message.subject:  # No summary of a sweep would repeat a note.
             return True
         if message.sweep:
             return bool(self.batch_sizes[message.batch] == message.sweep["jobs"])

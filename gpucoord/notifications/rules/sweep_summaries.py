@@ -54,8 +54,9 @@ def summary(last: Lease, members: Sequence[BatchJob], is_watched: bool, long_job
     failed, logs = [member.id for member in failures], [member.id for member in failures if member.has_started]
     seconds = now - members[0].submitted_at
     outcome = commas(f"{states[state]} {state}" for state in State if states[state])
+    jobs = f"sweep of {count(len(members), 'job')}" if last.is_sweep else f"{len(members)} similar jobs"
     text = (
-        f"{last.owner}'s sweep of {count(len(members), 'job')} ({excerpt(last.request.name or 'unnamed')}) "
+        f"{last.owner}'s {jobs} ({excerpt(last.request.name or 'unnamed')}) "
         f"ended after {format_duration(seconds)}: {outcome}" + (f" ({some_leases(failed)})" if failed else "")
     )
     causes = dict(Counter(member.cause for member in failures if member.cause))

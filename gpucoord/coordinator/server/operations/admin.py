@@ -20,13 +20,17 @@ from gpucoord.model.team import Boost
 from gpucoord.node_programs.common import procs
 from gpucoord.notifications.delivery import Sender
 from gpucoord.notifications.hooks.attempt import trial_message
+from gpucoord.notifications.rules import team_news
 
 
 async def drain(session: Session, op: ops.Drain) -> None:
-    why = f"drained by {session.admin('drain a node').name}" + (f": {printable(op.note)}" if op.note else "")
+    by = session.admin("drain a node").name
+    why = f"drained by {by}" + (f": {printable(op.note)}" if op.note else "")
     key, label = await drain_target(session, op.node, op.index)
     drains = session.ledger.drains.get(op.node, {}) | {key: why}
-    session.ledger.set_drains(op.node, drains, "drained", f"{label} {why}", time.time())
+    now, is_news = time.time(), drains != session.ledger.drains.get(op.node)
+    rows = session.rows_for(team_news.of_drain(label, by, op.note, now)) if is_news else []
+    session.ledger.set_drains(op.node, drains, "drained", f"{label} {why}", now, rows)
     session.fleet.pollers[op.node].mark_outdated()
 
 
@@ -45,7 +49,8 @@ async def boost(session: Session, op: ops.SetBoost) -> None:
         known = sorted({name for owner in (*owners, *snapshot.quotas.users) for name in names_of(owner)})
         if op.user not in known:
             raise BadRequest(f"nobody here is called {op.user!r}; the names are {commas(known)}")
-    session.ledger.set_boost(Boost(op.user, op.until or now, caller.name, op.note and printable(op.note)), now)
+    new = Boost(op.user, op.until or now, caller.name, op.note and printable(op.note))
+    session.ledger.set_boost(new, now, session.rows_for(team_news.of_boost(new, now)))
     session.coordinator.cycle()
 
 
@@ -61,6 +66,8 @@ async def hook_view(session: Session, sender: Sender, trial_from: str | None) ->
         check_usable(sender.hook)
         if trial_from:
             _, problem, fix, *_ = await sender.trial(trial_message(trial_from))
+        elif not problem and not sender.hook.person:
+            _, problem, fix, *_ = await sender.check_url()
     except BadRequest as error:
         problem, fix = str(error), None
     waiting = session.ledger.messages.count_waiting(sender.hook.destination)

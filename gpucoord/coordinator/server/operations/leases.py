@@ -13,6 +13,7 @@ from gpucoord.common.strings import printable
 from gpucoord.common.units import LONGEST_S, iso
 from gpucoord.coordinator import booking_requests
 from gpucoord.coordinator.lease_lookup import UNMADE
+from gpucoord.coordinator.server.operations.destinations import tell_of_lost_url
 from gpucoord.coordinator.server.session import Session
 from gpucoord.coordinator.views import lease_view
 from gpucoord.lifecycle import booked_jobs, steps, sweeps
@@ -134,6 +135,7 @@ async def extend(session: Session, op: ops.Extend) -> Extension:
 
 
 async def notices(session: Session, op: ops.TakeNotices) -> list[Notice]:
+    tell_of_lost_url(session, session.caller().name)
     situation = session.coordinator.notifier.situation(time.time())
     about = op.about and [str(session.lease(label).id) for label in op.about]
     return [

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpucoord.api import operations as ops
 from gpucoord.api.leases import MaintenancePlan
@@ -17,6 +18,7 @@ from gpucoord.ledger.ledger import WHOLE_NODE
 from gpucoord.lifecycle import steps
 from gpucoord.model.maintenance import Maintenance
 from gpucoord.model.needs import LONGEST_LABEL
+from gpucoord.notifications.rules import team_news
 from gpucoord.notifications.rules.lease_warnings import MAINTENANCE
 from gpucoord.resources.occupancy import describe_work
 from gpucoord.scheduler.admission import CLOCK_SLACK_S
@@ -38,7 +40,12 @@ async def plan(session: Session, op: ops.PlanMaintenance) -> MaintenancePlan:
     kept = [each for each in ledger.maintenance if each not in replaced]
     if len(kept) >= MOST_PLANNED:
         raise BadRequest(f"maintenance is planned {MOST_PLANNED} times already: cancel some with `gpu node resume`")
-    ledger.set_maintenance([*kept, new], op.node, "maintenance_planned", announcement(new), now)
+    news = team_news.of_plan(new, now)
+    if replaced:
+        news = replace(news, aside=f"It replaces the plan {commas(map(period, replaced))}.")
+    is_repeat = list(map(announcement, replaced)) == [announcement(new)]
+    rows = [] if is_repeat else session.rows_for(news)
+    ledger.set_maintenance([*kept, new], op.node, "maintenance_planned", announcement(new), now, rows)
     changed = [each for each in replaced if announcement(each) != announcement(new)]
     _tell_those_in_its_way(session, changed, "has been changed")
     session.coordinator.cycle()
@@ -75,10 +82,12 @@ async def resume(session: Session, op: ops.Resume) -> Resumed:
         over = [each for each in planned if each.is_in_force(now)] if is_drained else planned[:1]
     if is_drained:
         left = {uuid: note for uuid, note in ledger.drains.get(op.node, {}).items() if key not in (WHOLE_NODE, uuid)}
-        ledger.set_drains(op.node, left, "resumed", f"{label} by {caller.name}", now)
+        rows = session.rows_for(team_news.of_resume(label, caller.name, now))
+        ledger.set_drains(op.node, left, "resumed", f"{label} by {caller.name}", now, rows)
     if over:
         kept, detail = (each for each in ledger.maintenance if each not in over), f"{label} by {caller.name}"
-        ledger.set_maintenance(kept, op.node, "maintenance_cancelled", detail, now)
+        news = [] if is_drained else [team_news.of_cancelled_plan(each, caller.name, now) for each in over]
+        ledger.set_maintenance(kept, op.node, "maintenance_cancelled", detail, now, session.rows_for(*news))
         _tell_those_in_its_way(session, over, "is called off")
     session.fleet.pollers[op.node].mark_outdated()
     session.coordinator.cycle()

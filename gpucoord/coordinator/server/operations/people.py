@@ -16,6 +16,7 @@ from gpucoord.coordinator.server.session import Session
 from gpucoord.lifecycle import sweeps
 from gpucoord.model.lease import Lease
 from gpucoord.model.team import Ban
+from gpucoord.notifications.rules import team_news
 
 MOST_NAMED = 10
 
@@ -58,7 +59,10 @@ async def keep_out(session: Session, op: ops.KeepOut) -> list[LeaseView]:
     note = f"{account} is taken out of the team"
     session.coordinator.commit(sweeps.release_all(leases, caller.name, now, note), now)
     if not team.ban(account):
-        session.ledger.people.keep_out(Ban(account, caller.name, now))
+        ban = Ban(account, caller.name, now)
+        was_member = account in team.accounts  # Keeping out a stranger is not the team's business.
+        session.ledger.people.keep_out(ban, session.rows_for(team_news.of_ban(ban)) if was_member else ())
+    session.coordinator.member_urls.remove_account(account)
     session.coordinator.wake()
     return views
 
@@ -71,7 +75,9 @@ async def let_back(session: Session, op: ops.LetBack) -> bool:
         fix = f". To let a newcomer join, add the account to `may_join` in {config.path}" if is_unlisted else ""
         others = commas(people.kept_out) or "nobody"
         raise BadRequest(f"{excerpt(account)!r} is not kept out (kept out: {others}){fix}")
-    people.let_back(account, caller.name, time.time())
+    now, is_member = time.time(), account in session.team.with_kept_out
+    rows = session.rows_for(team_news.of_return(account, caller.name, now)) if is_member else []
+    people.let_back(account, caller.name, now, rows)
     return account in session.team.accounts
 
 

@@ -22,6 +22,7 @@ from gpucoord.model.snapshot import NodeState
 from gpucoord.model.team import Login
 from gpucoord.node_programs.common import host
 from gpucoord.nodes.teammate_gate import GateCheck, check_gate
+from gpucoord.notifications.rules import team_news
 from gpucoord.ssh.coordinator_keys import ensure_key
 
 UNPROVED = "`gpu join` was not finished there: run it again"
@@ -68,7 +69,8 @@ async def vouch(session: Session, op: ops.Vouch) -> None:
         )
     if held := [each.label for each in session.ledger.live.values() if each.runs_as == account and node in each.nodes]:
         raise GpuError(f"lease {commas(held)} runs there under your earlier login: let it end first")
-    session.ledger.add_member(account, time.time())
+    now = time.time()
+    session.ledger.add_member(account, now, session.rows_for(team_news.of_join(account, now)))
     session.ledger.set_login(account, node, Login(origin.login, UNPROVED))
 
 
@@ -132,7 +134,10 @@ async def leave(session: Session, op: ops.Leave) -> None:
         return
     if held := [each.label for each in session.ledger.live.values() if each.account == account and not each.sweep]:
         raise GpuError(f"{account} still has lease {commas(held)}: release or wait for it first")
-    session.ledger.remove_member(account, time.time())
+    session.coordinator.member_urls.remove_account(account)
+    now = time.time()
+    rows = [] if session.team.ban(account) else session.rows_for(team_news.of_leaving(account, now))
+    session.ledger.remove_member(account, now, rows)
     session.coordinator.gates.follow()
 
 
