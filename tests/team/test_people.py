@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 from tests.support.site import PASSWORD
 from tests.support.user import UNTIL_DONE
@@ -14,8 +15,9 @@ def member(roster, person):
     return next((each for each in roster["members"] if each["account"] == person.name), None)
 
 
-def test_an_admin_keeps_somebody_out_stops_their_work_and_lets_them_back(team):
+def test_an_admin_keeps_somebody_out_stops_their_work_and_lets_them_back(team, chat):
     ann, bob = team.ann, team.bob
+    team.configure(more=chat.hook("json", 'events = ["joined", "left"]'))
     foreground = bob.spawn("gpu", "run", "--on", "n2", "-g", "2", "--", *IGNORES_TERM)
     pid = team.written("started.1")
     sweep = bob.hold("--on", "n2", "--array", "1-3")
@@ -44,9 +46,11 @@ def test_an_admin_keeps_somebody_out_stops_their_work_and_lets_them_back(team):
     assert out["last_used_at"] >= seen["last_used_at"]
     assert {each["state"] for each in ann.json("history")} == {"released"}
 
+    assert chat.receives("json")[0]["text"] == f"{ann.name} has taken {bob.name} out of the team."
     assert "need not join again" in ann.gpu("team", "--allow", bob.name).stderr
     assert "taken out of the team" in bob.gpu("status").stderr
     bob.gpu("run", "--on", "n2", "--", "true")
+    eventually(lambda: chat.accepted("json")[-1]["text"] == f"{ann.name} has let {bob.name} back into the team.")
 
 
 def test_work_on_a_silent_node_is_stopped_when_it_returns_though_its_owner_is_out(team):
@@ -111,7 +115,7 @@ def test_those_who_wait_for_a_removed_node_are_told_and_so_is_the_owner_of_a_rel
 
     assert "/kim is told, because lease 1 waits for it" in lab.gpu("node", "remove", "n2").stderr
     eventually(lambda: b"lease 1 waits for n2, which left the cluster" in foreground.stderr.readline())
-    assert chat.receives("json")[0]["event"] == "node_removed"
+    eventually(lambda: "node_removed" in [each["event"] for each in chat.accepted("json")])
     lab.gpu("release", "-y", "1", "--note", "n2 is sold\x1b[2J")
     assert 'n2 is sold?[2J"' in foreground.communicate(timeout=90)[1].decode()
 
@@ -144,3 +148,21 @@ def test_on_a_terminal_ssh_asks_about_a_new_node_and_a_shared_home_works_on_the_
     terminal.shows("password:")
     terminal.type(PASSWORD)
     assert f"n2: ready as {site.bob.name}" in terminal.shows("exit=0")
+
+
+def test_joining_and_leaving_are_posted_and_a_members_url_leaves_with_them(site, chat):
+    site.build(n1=1).serve().configure(more=chat.hook("json", 'events = ["joined", "left"]'))
+    ann, bob, url = site.ann, site.bob, f"json://{chat.address}/own"
+    bob.gpu("notify", "set", input=url.encode(), code=77)
+    bob.join()
+    # These accounts run an installation that has no extras.
+    assert "-m pip install 'apprise>=" in bob.gpu("notify", "set", input=url.encode(), code=2).stderr
+    assert chat.receives("json")[0]["text"] == f"{bob.name} has joined the team."
+    urls = Path(ann.status()["coordinator"]["ledger"] + ".urls")
+    ann.gpu("serve", "--stop")
+    ann.run("tee", urls, input=json.dumps({bob.name: url}).encode())
+    ann.restart_coordinator()
+    assert [len(each.json("notify")["destinations"]) for each in (ann, bob)] == [0, 1]
+    bob.gpu("leave")
+    eventually(lambda: chat.accepted("json")[-1]["text"] == f"{bob.name} has left the team.")
+    assert ann.run("cat", urls).stdout == "{}"
