@@ -172,6 +172,7 @@ def test_a_listed_server_is_matched_by_its_whole_name_and_port():
     allows = member_limits.ServerGuard(["Chat.test", "*.lab.test:25"]).allows
     assert all(allows(*each) for each in [("chat.test", 443), ("mail.lab.test", 25)])
     assert not any(allows(*each) for each in [("chat.test", 80), ("chat.test.x.test", 443), ("xlab.test", 25)])
+    assert not allows("other.test\0.lab.test", 25)
 
 
 def test_a_members_url_reaches_only_listed_servers_and_gets_none_of_the_accounts_files(

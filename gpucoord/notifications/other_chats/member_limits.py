@@ -4,6 +4,7 @@ Apprise can write to syslog and D-Bus, and options such as `template` and `pgppr
 name, because an address does not show what is private: a campus often has public addresses behind its firewall.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -53,6 +54,8 @@ class ServerGuard:
         self.has_refused = False
 
     def allows(self, host: str, port: object) -> bool:
+        if not re.fullmatch(r"[A-Za-z0-9.-]+", host):  # The resolver would read a name only up to a NUL.
+            return False
         return any(fnmatchcase(f"{host.lower()}:{port}", pattern) for pattern in self._allowed)
 
     def check_request(self, url: str, proxies: Mapping[str, str]) -> None:
