@@ -1,24 +1,23 @@
-"""A simulated NVIDIA driver, which is also the lab's `nvidia-smi` and its `train.py`. Standard library only.
+"""A simulated NVIDIA driver, which is also the lab's `nvidia-smi` and its `train.py`.
 
+It starts for every reading, so it imports only the quickest modules of the standard library.
 A node's driver is a folder of plain files, so that a stand-in for NVML can read it too:
 
     driver      VERSION CONDITION SECONDS       ok, slow, wedged or mismatch
     gpus        a line a GPU: UUID TOTAL_MIB UNLISTED_MIB FAULT MODEL. With a total of 0, it reports no memory
                 fault: ok, lost, reset, ecc (on a card with no recovery action), contained, drain, remap or exclusive
     procs/*     PID INDEX MIB TYPE NAME         listed for as long as that process lives
-    topo        if it is there, what `nvidia-smi topo -m` prints
+    topo        if it is there, what the lab's script prints for `nvidia-smi topo -m`
     mig         if it is there, a line an instance: GPU_INDEX PROFILE TOTAL_MIB UUID. They are numbered after the GPUs
     lively      if it is there, the load of busy GPUs varies. Otherwise it is always 97 %
 """
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import sys
 import time
-from html import escape
 
 MISMATCH, GPU_LOST, NO_DEVICES = 18, 15, 6
 
@@ -33,9 +32,10 @@ def read_gpus(folder: str) -> list[list[str]]:
 
 
 def read_instances(folder: str) -> list[list[str]]:
-    with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, "mig")) as lines:
+    if not os.path.exists(path := os.path.join(folder, "mig")):
+        return []
+    with open(path) as lines:
         return [line.split() for line in lines]
-    return []
 
 
 def read_condition(folder: str) -> list[str]:
@@ -73,10 +73,6 @@ def _is_alive(pid: str) -> bool:
 
 def nvidia_smi(arguments: list[str]) -> int:
     folder = folder_of_this_node()
-    if "topo" in arguments:
-        with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, "topo")) as table:
-            print(table.read())
-        return 0
     while read_condition(folder)[1] == "wedged":
         time.sleep(0.05)
     version, condition, seconds = read_condition(folder)
@@ -149,7 +145,7 @@ def _xml(folder: str, index: int, gpu: list[str]) -> str:
     used = int(unlisted) + sum(int(process[2]) for process in processes)
     total, used_text = (f"{total} MiB", f"{used} MiB") if int(total) else ("N/A", "N/A")
     return f"""<gpu id="00000000:{index + 1:02X}:00.0">
-<product_name>{escape(model)}</product_name><uuid>{uuid}</uuid><minor_number>{index}</minor_number>
+<product_name>{model.replace("&", "&amp;").replace("<", "&lt;")}</product_name><uuid>{uuid}</uuid><minor_number>{index}</minor_number>
 {instances}<gpu_recovery_action>{action}</gpu_recovery_action>
 <fb_memory_usage><total>{total}</total><reserved>480 MiB</reserved><used>{used_text}</used></fb_memory_usage>
 <compute_mode>{"Exclusive_Process" if fault == "exclusive" else "Default"}</compute_mode>

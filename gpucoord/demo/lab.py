@@ -26,6 +26,8 @@ from gpucoord.node_programs.common import procs
 
 PACKAGES = {"tmux": "tmux", "ssh": "openssh-client", "ssh-keygen": "openssh-client"}
 KEPT_FROM_OUTSIDE = ("USER", "LOGNAME", "TERM", "COLORTERM", "LANG", "LC_ALL", "NO_COLOR", "TZ")
+# Every probe asks for this at its start, and the answer needs no Python.
+PRINT_TOPOLOGY = '[ "$1" != topo ] || { cat "$GPUCOORD_LAB/${HOSTNAME:-$(uname -n)}/driver/topo" 2>&-; exit 0; }\n'
 
 
 class LabNode:
@@ -141,6 +143,8 @@ class Lab:
         }
         for name, words in commands.items():
             shell, prefix = "/bin/sh", ""
+            if name == "nvidia-smi":
+                prefix = PRINT_TOPOLOGY
             if name == "gpu":
                 shell = shutil.which("bash") or shell  # dash would drop exported functions
                 if site.ENABLE_USER_SITE:  # with a user-site install, the changed $HOME would hide the package

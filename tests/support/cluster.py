@@ -23,17 +23,18 @@ from tests.support.fork_server import ForkServer
 from tests.support.user import User
 from tests.support.waiting import eventually
 
-_fork_server = ForkServer(sys.executable)
+_fork_server = ForkServer(sys.executable, {name: os.environ[name] for name in os.environ if name.startswith("LD_")})
 
 
 class Cluster(Lab, User):
     """The lab, as seen by somebody who is logged in on its first node."""
 
     def __init__(self, python, nvml, python3=None):
-        """`python3` is a script from `node_python`. Without it, nodes compile their programs as real nodes do."""
+        """`python3` is a script from `node_python`. Without it, programs and commands cost what they really do."""
         super().__init__(python)
         if python3:
             shutil.copy(python3, self.bin / "python3")
+            self.fork_server = _fork_server
         self._nvml = nvml
         self.children, self._coordinators = [], []
 

@@ -48,6 +48,15 @@ class Person(User):
         become = ["setpriv", f"--reuid={self.name}", f"--regid={self.name}", "--init-groups"]
         return [*machine, *become, "env", f"--chdir={self.project}"]
 
+    @property
+    def fork_server(self):
+        return self.site.fork_server
+
+    @property
+    def fork_entry(self):
+        machine = self.site.nodes[self.machine].sshd.process.pid
+        return {"namespaces": [f"/proc/{machine}/ns/{kind}" for kind in ("uts", "mnt")], "account": self.name}
+
     def spawn(self, *words, **options):
         return super().spawn(*words, cwd="/", **options)  # `entry` goes to the project, as that machine has it
 
@@ -91,14 +100,14 @@ class Site(Cluster):
         self.driverless_bin = self.root / "driverless-bin"  # the programs of a machine with no driver
         self.driverless_bin.mkdir()
         self.set_gpu_command(f"{python} -P -m gpucoord")
-        self._fork_server = _fork_server_for(python)
+        self.fork_server = _fork_server_for(python)
         (self.bin / "ssh").unlink()  # each account has a config of its own, in a real home
         for folder in (self.root, self.root / "nvml"):
             folder.chmod(0o755)
         self.project.chmod(0o1777)
 
     def set_gpu_command(self, command):
-        self._fork_server = None  # the coordinator must come from this command too
+        self.fork_server = None  # the coordinator must come from this command too
         for folder in (self.bin, self.driverless_bin):
             (folder / "gpu").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             (folder / "gpu").chmod(0o755)
@@ -126,7 +135,7 @@ class Site(Cluster):
 
     def serve(self, nodes=None, coordinator=""):
         self.configure(coordinator, nodes=nodes or [name for name, node in self.nodes.items() if node.uuids])
-        if self._fork_server:
+        if self.fork_server:
             self.fork_coordinator()
             self.wait_for_nodes()
         else:
@@ -166,8 +175,7 @@ class Site(Cluster):
                 eventually(lambda remove=remove: not subprocess.run(remove, capture_output=True).returncode)
 
     def _fork(self):
-        machine = self.nodes[self.ann.machine].sshd.process.pid
-        return self._fork_server.start_coordinator(self.ann.env, self.ann.name, machine)
+        return self.fork_server.start_coordinator(self.ann.env, **self.ann.fork_entry)
 
     def _connect(self, end):
         """Connect as ann, because the coordinator answers only its members."""
@@ -229,7 +237,7 @@ class Site(Cluster):
 
 @cache
 def _fork_server_for(python):
-    return ForkServer(python, {"LANG": "C.UTF-8"})  # the accounts can read this environment, so it is not ours
+    return ForkServer(python, {})  # the accounts can read this environment, so it is not ours
 
 
 @cache

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -7,13 +8,27 @@ from tests.support.terminal import Terminal
 from tests.support.waiting import eventually, is_running
 
 # Runs until the test makes the file `done`, and says when it has begun.
-UNTIL_DONE = ["sh", "-c", "echo $$ > started.$GPU_LEASE_ID; until [ -e done ]; do sleep 0.05; done"]
+UNTIL_DONE = ["sh", "-c", "echo $$ > started.$GPU_LEASE_ID; until [ -e done ]; do sleep 0.15; done"]
+COMMAND_S = 90
+# These variables change how a process starts, so a fork would not feel them.
+READ_AT_START = re.compile("PYTHON|BASH|LC_|LD_PRELOAD")
 
 
 class User:
     """What somebody who is logged in can do. It needs `root`, `project`, `env` and `children`."""
 
     entry = ()  # the words in front of a command that make it run as this user
+    fork_server = None  # Without one, each `gpu` command is a new process.
+
+    @property
+    def fork_entry(self):
+        """What `entry` does, as arguments for the fork server. It is None if the server cannot do the same."""
+        match self.entry:
+            case ():
+                return {}
+            case ("nsenter", network) if network.startswith("--net="):
+                return {"namespaces": [network.removeprefix("--net=")]}
+        return None
 
     def restart_coordinator(self):
         self.gpu("serve", "-d")
@@ -40,12 +55,28 @@ class User:
         return process
 
     def run(self, *words, code=0, input=None, **options):
-        process = self.spawn(*words, **options, **({} if input is None else {"stdin": subprocess.PIPE}))
-        out, err = process.communicate(input, timeout=90)
-        result = subprocess.CompletedProcess(words, process.returncode, os.fsdecode(out), os.fsdecode(err))
+        if input is None and self._can_fork(words, **options):
+            cwd = os.path.realpath(options.get("cwd") or self.project)
+            env = {"PWD": cwd} | self.env | (options.get("env") or {})
+            returned, out, err = self.fork_server.run_gpu(words[1:], env, cwd, COMMAND_S, **self.fork_entry)
+        else:
+            process = self.spawn(*words, **options, **({} if input is None else {"stdin": subprocess.PIPE}))
+            out, err = process.communicate(input, timeout=COMMAND_S)
+            returned = process.returncode
+        result = subprocess.CompletedProcess(words, returned, os.fsdecode(out), os.fsdecode(err))
         assert "Traceback" not in result.stderr, result.stderr
         assert code is None or result.returncode == code, result
         return result
+
+    def _can_fork(self, words, env=None, cwd=None, **streams):
+        """Return whether a fork of the server would do just the same as a new `gpu` process."""
+        if words[0] != "gpu" or "--export" in words or streams:  # --export looks at the command's parent
+            return False
+        if not self.fork_server or self.fork_entry is None:
+            return False
+        changed = self.env | (env or {})
+        is_usual = changed.get("LANG") == "C.UTF-8" and not any(map(READ_AT_START.match, changed))
+        return is_usual and "PATH" not in (env or {})
 
     def gpu(self, *words, **options):
         return self.run("gpu", *words, **options)
