@@ -31,6 +31,7 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "in_lab: given to every test that uses the fixture `sshd`, directly or not")
+    config.addinivalue_line("markers", "only(node): the fixture `cluster` leaves its other node out of the config")
 
 
 @pytest.hookimpl(tryfirst=True)  # -m, -k and xdist all read these marks
@@ -74,8 +75,13 @@ def lab(new_lab):
 
 
 @pytest.fixture
-def cluster(lab):
-    """A coordinator for two nodes. The user is logged in on n1, which has 4 GPUs. n2 has 2."""
+def cluster(lab, request):
+    """A coordinator for two nodes. The user is logged in on n1, which has 4 GPUs. n2 has 2.
+
+    With the mark `only("n1")` or `only("n2")`, the coordinator has just that node, and the lab costs half as much.
+    """
+    if only := request.node.get_closest_marker("only"):
+        lab.managed = only.args
     return lab.boot(n1=4, n2=2).serve()
 
 

@@ -1,5 +1,7 @@
 """--cpus, --mem and -g 0, from the command line to the node. Each node of the lab has 16 CPUs and 64G."""
 
+import pytest
+
 from tests.support.waiting import eventually
 
 
@@ -12,6 +14,7 @@ def test_a_job_with_no_gpu_runs_while_all_gpus_are_taken_and_others_can_follow_i
     assert cluster.gpu("run", "--after", sweep, "--", "echo", "next").stdout == "next\n"
 
 
+@pytest.mark.only("n1")
 def test_cpus_stay_leased_when_the_coordinator_restarts(cluster):
     assert "the most is --cpus 16" in cluster.gpu("run", "--cpus", "17", "--", "true", code=2).stderr
     first = cluster.hold("--on", "n1", "--cpus", "12")
@@ -23,6 +26,7 @@ def test_cpus_stay_leased_when_the_coordinator_restarts(cluster):
     assert len(cluster.reaches(second, "completed")["cpu_ids"]["n1"]) == 8
 
 
+@pytest.mark.only("n1")
 def test_a_job_waits_for_ram_that_is_in_use_without_a_lease(cluster):
     machine = cluster.nodes["n1"].machine
     machine.set_ram_in_use(50 * 1024)

@@ -19,6 +19,7 @@ def test_a_job_takes_from_a_pipe_only_what_it_reads(cluster, node):
     assert cluster.run("sh", "-c", halves).stdout == "job 1\n2\n3\n"
 
 
+@pytest.mark.only("n2")
 def test_and_so_from_a_socket(cluster):
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -35,12 +36,14 @@ def test_a_long_pipe_arrives_whole(cluster, node):
     assert cluster.gpu("run", "--on", node, "sha256sum", input=data).stdout[:64] == hashlib.sha256(data).hexdigest()
 
 
+@pytest.mark.only("n2")
 def test_a_job_that_has_read_from_a_pipe_does_not_start_again_without_it(cluster):
     result = cluster.gpu("run", "--restart", "--", "sh", "-c", "cat >> got; exit 3", input=b"data\n", code=1)
     assert "cannot be given again" in result.stderr
     assert cluster.reaches("1", "released") and cluster.written("got") == "data"
 
 
+@pytest.mark.only("n2")
 def test_output_that_was_piped_on_is_kept_only_at_its_ends(cluster):
     job = "echo first; head -c 60M /dev/zero; echo warning >&2; head -c 60M /dev/zero; echo last"
     assert cluster.run("sh", "-c", f"gpu run --on n2 -- sh -c '{job}' | wc -c").stdout == f"{120 * 2**20 + 11}\n"
@@ -54,6 +57,7 @@ def test_output_that_was_piped_on_is_kept_only_at_its_ends(cluster):
     assert "warning" in logs.stdout + logs.stderr and "not kept here" in logs.stdout + logs.stderr
 
 
+@pytest.mark.only("n2")
 def test_output_that_nobody_took_is_kept_whole(cluster):
     lease = cluster.detach("run", "--", "head", "-c", "20M", "/dev/zero")
     cluster.gpu("wait", lease)

@@ -13,6 +13,7 @@ def python(cluster, source, **options):
     return cluster.run(sys.executable, "-c", textwrap.dedent(source), **options)
 
 
+@pytest.mark.only("n1")
 def test_a_reservation_past_its_time_lasts_while_it_works_and_no_longer(cluster):
     lease = cluster.detach("reserve", "--gpu-ids", "0", "-t", "4s")
     work = cluster.work_by_hand("n1", 0)
@@ -23,6 +24,7 @@ def test_a_reservation_past_its_time_lasts_while_it_works_and_no_longer(cluster)
     cluster.gpu("wait", lease, code=124)
 
 
+@pytest.mark.only("n2")
 def test_without_a_terminal_reserve_prints_the_id_and_its_limit(cluster):
     result = cluster.gpu("reserve", "--on", "n2")
     assert result.stdout == "1\n"
@@ -31,6 +33,7 @@ def test_without_a_terminal_reserve_prints_the_id_and_its_limit(cluster):
     assert "needs a terminal" in cluster.gpu("attach", code=2).stderr
 
 
+@pytest.mark.only("n1")
 @pytest.mark.parametrize("form", ["{}", "true; timeout 60 {} 2>/dev/null", "{} | tee copy"])
 def test_an_exported_lease_lasts_as_long_as_its_shell(cluster, form):
     script = f'eval "$({form.format("gpu reserve --export -g 2")})"; echo $CUDA_VISIBLE_DEVICES; read line'
@@ -43,6 +46,7 @@ def test_an_exported_lease_lasts_as_long_as_its_shell(cluster, form):
     cluster.reaches("1", "completed")
 
 
+@pytest.mark.only("n1")
 def test_releasing_an_exported_lease_signals_nothing(cluster):
     script = 'eval "$(gpu reserve --export)"; sleep 600 >/dev/null 2>&1 & gpu release; echo $!'
     assert is_running(cluster.run("bash", "-c", script).stdout)
@@ -66,6 +70,7 @@ def test_adopting_leases_my_work_where_it_is_and_never_signals_it(cluster):
     assert [process.poll() for process in work] == [None] * 3
 
 
+@pytest.mark.only("n1")
 def test_the_python_api_sets_and_restores_this_processs_variables(cluster):
     source = """
         import os, subprocess, gpucoord
@@ -84,6 +89,7 @@ def test_the_python_api_sets_and_restores_this_processs_variables(cluster):
     assert (lease["state"], lease["time_s"], lease["note"]) == ("released", 7200, "notebook")
 
 
+@pytest.mark.only("n1")
 def test_a_python_lease_ends_with_its_process_and_refusals_are_exceptions(cluster):
     source = """
         import os, gpucoord

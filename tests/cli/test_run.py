@@ -44,6 +44,7 @@ def test_the_job_gets_its_gpus_and_my_directory_and_environment(cluster, node):
     assert list(directory.iterdir()) == []
 
 
+@pytest.mark.only("n1")
 def test_exit_codes_are_the_jobs_own(cluster):
     endings = [
         ("true", 0, "completed", None),
@@ -67,6 +68,7 @@ def test_in_a_pipeline_the_streams_stay_apart_and_plain(cluster, node):
     assert result.stderr == "oops\nlate\n"
 
 
+@pytest.mark.only("n2")
 def test_a_detached_job_has_a_terminal_and_a_whole_log(cluster):
     script = "test -t 0 && test -t 1 && echo terminal; echo error >&2; seq 200000"
     lease = cluster.detach("run", "--on", "n2", "--", "sh", "-c", script)
@@ -85,24 +87,28 @@ def test_instant_jobs_lose_no_output_and_share_no_gpu(cluster):
     eventually(lambda: not cluster.job_files(), cluster.job_files)
 
 
+@pytest.mark.only("n2")
 def test_output_through_a_tee_that_outlives_the_script_is_kept(cluster):
     lease = cluster.detach("run", "--", "bash", "-c", "exec > >(tee copy); echo result")
     assert cluster.gpu("logs", lease, "-f").stdout == "result\n"
     assert cluster.written("copy") == "result"
 
 
+@pytest.mark.only("n1")
 def test_a_script_without_a_first_line_runs_as_in_a_shell(cluster):
     (cluster.project / "plain").write_text('echo "got $1"\n')
     (cluster.project / "plain").chmod(0o755)
     assert cluster.gpu("run", "./plain", "-g").stdout == "got -g\n"
 
 
+@pytest.mark.only("n2")
 def test_a_reader_that_has_had_enough_stops_the_job(cluster):
     script = "gpu run -- sh -c 'while echo y; do sleep 0.01; done' | head -1; exit ${PIPESTATUS[0]}"
     assert cluster.run("bash", "-c", script, code=141).stdout == "y\n"
     cluster.reaches("1", "released")
 
 
+@pytest.mark.only("n2")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_client_stops_the_job(cluster, number):
     client = cluster.spawn("gpu", "run", "--on", "n2", "--", "sh", "-c", "echo $$; exec sleep 600")
@@ -113,6 +119,7 @@ def test_a_signal_to_the_client_stops_the_job(cluster, number):
     assert cluster.lease("1")["state"] == "released"
 
 
+@pytest.mark.only("n2")
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
 def test_a_running_job_outlives_its_client(cluster, number):
     client = cluster.spawn("gpu", "run", "--", *UNTIL_DONE)
@@ -141,6 +148,7 @@ def test_a_secret_reaches_the_job_and_nothing_that_others_read(cluster):
     assert [path for path in kept if secret.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.only("n1")
 def test_a_directory_that_goes_while_the_job_waits_fails_it_loudly(cluster):
     (cluster.project / "brief").mkdir()
     cluster.hold("-g", "4")
@@ -173,12 +181,14 @@ def test_a_loop_that_reads_a_file_keeps_what_the_job_did_not_read(cluster):
     assert cluster.run("bash", "-c", loop).stdout == "a1\nb2\n"
 
 
+@pytest.mark.only("n2")
 def test_joined_streams_keep_their_order_and_closed_ones_do_no_harm(cluster):
     job = "gpu run -- sh -c 'for n in 1 2 3; do echo out$n; echo err$n >&2; done'"
     assert cluster.run("sh", "-c", f"{job} 2>&1").stdout.split() == ["out1", "err1", "out2", "err2", "out3", "err3"]
     assert cluster.run("sh", "-c", f"{job} >&- <&-").stderr.split() == ["err1", "err2", "err3"]
 
 
+@pytest.mark.only("n1")
 def test_a_job_outlives_the_ssh_session_that_started_it(cluster):
     job = "echo $$ > pid; while echo working; do sleep 0.05; done"
     ssh = cluster.spawn("ssh", "n1", f"cd {cluster.project}; gpu run -- sh -c '{job}'; echo $? > code")
@@ -188,6 +198,7 @@ def test_a_job_outlives_the_ssh_session_that_started_it(cluster):
     assert (cluster.lease("1")["state"], is_running(cluster.written("pid"))) == ("running", True)
 
 
+@pytest.mark.only("n2")
 def test_a_crash_is_reported_and_the_last_lease_needs_no_id(cluster):
     result = cluster.gpu("run", "--", "sh", "-c", "echo last words; kill -SEGV $$", code=139)
     assert "killed by signal 11" in result.stderr

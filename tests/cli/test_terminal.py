@@ -24,6 +24,7 @@ def test_pdb_works_and_its_output_stays_in_the_scrollback(cluster, node):
     terminal.shows("\n icanon")
 
 
+@pytest.mark.only("n2")
 def test_ctrl_c_interrupts_the_job_and_ctrl_z_only_the_client(cluster):
     terminal = cluster.terminal()
     terminal.type("gpu run --on n2 -- python train.py 600")
@@ -38,6 +39,7 @@ def test_ctrl_c_interrupts_the_job_and_ctrl_z_only_the_client(cluster):
     assert "interrupted" in terminal.shows("code=130")
 
 
+@pytest.mark.only("n2")
 def test_the_job_has_the_terminals_size(cluster):
     terminal = cluster.terminal(columns=101, rows=33)
     terminal.type("gpu run -- sh -c 'while stty size; do sleep 0.2; done'")
@@ -46,6 +48,7 @@ def test_the_job_has_the_terminals_size(cluster):
     terminal.shows("30 90")
 
 
+@pytest.mark.only("n2")
 def test_redirecting_one_stream_leaves_the_others_on_the_terminal(cluster):
     terminal = cluster.terminal()
     terminal.type(
@@ -57,6 +60,7 @@ def test_redirecting_one_stream_leaves_the_others_on_the_terminal(cluster):
     assert (cluster.project / "out").read_bytes() == b"hi there\n"
 
 
+@pytest.mark.only("n2")
 @needs_ssh_terminals
 def test_closing_the_terminal_leaves_the_job_to_attach_to(cluster):
     terminal = cluster.terminal()
@@ -72,6 +76,7 @@ def test_closing_the_terminal_leaves_the_job_to_attach_to(cluster):
     assert "got it" in cluster.gpu("logs", "1").stdout
 
 
+@pytest.mark.only("n2")
 def test_release_asks_before_stopping_live_work(cluster):
     lease = cluster.hold("--name", "precious")
     terminal = cluster.terminal()
@@ -131,6 +136,7 @@ def test_reserve_opens_a_shell_in_which_gpu_commands_work(cluster, node):
     assert cluster.states(node)[:2] == ["free", "free"]
 
 
+@pytest.mark.only("n1")
 def test_leaving_the_shell_ends_the_lease_and_spares_work_under_nohup(cluster):
     terminal = cluster.terminal()
     terminal.type("gpu reserve")
@@ -143,6 +149,7 @@ def test_leaving_the_shell_ends_the_lease_and_spares_work_under_nohup(cluster):
     assert cluster.states("n1")[0] == "unleased"
 
 
+@pytest.mark.only("n1")
 def test_a_second_window_belongs_to_the_lease(cluster):
     lease = cluster.detach("reserve", "--gpu-ids", "2")
     session = f"=gpu-{lease}:"
@@ -162,6 +169,7 @@ def test_a_second_window_belongs_to_the_lease(cluster):
     assert not is_running(pid)
 
 
+@pytest.mark.only("n1")
 def test_what_a_closed_window_left_running_is_still_stopped_with_the_lease(cluster):
     lease = cluster.detach("reserve")
     session = f"=gpu-{lease}:"
@@ -223,6 +231,7 @@ def test_tab_completes_verbs_flags_and_nodes(cluster, shell, setup):
         terminal.shows(completed)
 
 
+@pytest.mark.only("n2")
 @pytest.mark.parametrize("form", ["{}", "bash -c '{}'", "bash -c '{}' </dev/null"], ids=["typed", "script", "no keys"])
 def test_ctrl_c_leaves_a_loop_of_jobs(cluster, form):
     (cluster.project / "job").write_text("echo begun; exec sleep 600\n")
@@ -234,6 +243,7 @@ def test_ctrl_c_leaves_a_loop_of_jobs(cluster, form):
     assert (len(cluster.json("history")), cluster.status()["leases"]) == (1, [])
 
 
+@pytest.mark.only("n2")
 def test_ctrl_c_on_a_script_spares_its_background_job(cluster):
     terminal = cluster.terminal()
     terminal.type("bash -c 'nohup gpu run -- python train.py 600 & sleep 600'")
@@ -244,6 +254,7 @@ def test_ctrl_c_on_a_script_spares_its_background_job(cluster):
     eventually(lambda: f"step {steps + 2}/" in cluster.written("nohup.out"))
 
 
+@pytest.mark.only("n2")
 def test_release_asks_about_work_in_a_shell_that_has_not_reached_the_gpu_yet(cluster):
     lease = cluster.detach("reserve", "--on", "n2")
     cluster.tmux("n2", "send-keys", "-t", f"=gpu-{lease}:", "tail -f /dev/null & echo yes > begun", "Enter")
@@ -253,6 +264,7 @@ def test_release_asks_about_work_in_a_shell_that_has_not_reached_the_gpu_yet(clu
     terminal.shows("Stop tail")
 
 
+@pytest.mark.only("n2")
 def test_a_pager_down_the_pipeline_keeps_its_keys(cluster):
     pager = (
         "stty -icanon </dev/tty; read line; echo paging; until [ -e go ]; do sleep 0.05; done; head -c1 /dev/tty > key"

@@ -48,6 +48,7 @@ def test_off_the_nodes_a_job_gets_the_login_environment(apart):
     assert "not a node" in apart.run(*laptop[:7], "reserve", "--export", code=2).stderr
 
 
+@pytest.mark.only("n2")
 def test_a_shared_directory_that_cannot_be_written_is_still_recognised(cluster):
     assert cluster.gpu("run", "--on", "n2", "--", "pwd", cwd="/proc/sys").stderr == ""
 

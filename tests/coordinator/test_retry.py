@@ -16,6 +16,7 @@ FAILS_ONCE = "[ -e failed ] || { touch failed; exit 1; }"
 RESUMES = "if [ -e checkpoint ]; then echo resumed on $HOSTNAME; else touch checkpoint; {}; fi"
 
 
+@pytest.mark.only("n2")
 def test_settings_are_kept_and_a_missing_secret_is_refused_by_name(cluster):
     job = ("--", "sh", "-c", 'echo "$MAX_TOKENS $HF_TOKEN"; exit 1')
     cluster.gpu("run", *job, env={"MAX_TOKENS": "512", "HF_TOKEN": "hush"}, code=1)
@@ -27,6 +28,7 @@ def test_settings_are_kept_and_a_missing_secret_is_refused_by_name(cluster):
     assert cluster.gpu("logs", again).stdout == "512 new\n"
 
 
+@pytest.mark.only("n2")
 def test_a_second_retry_starts_nothing_while_the_first_lives_or_once_it_has_succeeded(cluster):
     cluster.gpu("run", "--", "sh", "-c", f"{FAILS_ONCE}; {UNTIL_DONE[-1]}", code=1)
     racers = [cluster.spawn("gpu", "retry", "1") for _ in range(4)]
@@ -66,6 +68,7 @@ def test_failed_members_that_are_too_scattered_to_list_in_a_request_are_retried(
     assert again["sweep"]["states"]["queued"] == 20_000 - len(numbers)
 
 
+@pytest.mark.only("n2")
 def test_advice_to_retry_is_given_only_where_retry_would_work(cluster):
     cluster.gpu("run", "-d", "sh", "-c", f"{UNTIL_DONE[-1]}; exit 1")
     follower = cluster.detach("run", "--after", "1", "true")

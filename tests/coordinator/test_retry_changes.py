@@ -22,6 +22,7 @@ def recipes(lab):
     return {path.name[33:-5]: json.loads(path.read_text()) for path in lab.root.rglob("recipes/*.json")}
 
 
+@pytest.mark.only("n1")
 def test_a_completed_job_runs_again_at_each_call_and_a_failure_of_that_is_retried_once(cluster):
     cluster.gpu("run", "--", "sh", "-c", f'if [ "$WAIT" ]; then {UNTIL_DONE[-1]}; fi; exit "${{CODE:-0}}"')
     assert [retry(cluster, "1", "-e", "WAIT=1") for _ in range(2)] == ["2", "3"]
@@ -124,6 +125,7 @@ def test_the_job_file_follows_the_new_flags(cluster):
     cluster.gpu("wait", retry(cluster, "4", "--restart"))
 
 
+@pytest.mark.only("n2")
 def test_a_share_is_refused_if_the_kept_environment_would_switch_its_limit_off(cluster):
     cluster.gpu("run", "-e", "PYTORCH_CUDA_ALLOC_CONF=", "true")
     assert "PYTORCH_CUDA_ALLOC_CONF" in cluster.gpu("retry", "1", "--share", "1G", code=2).stderr

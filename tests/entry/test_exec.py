@@ -73,6 +73,7 @@ def test_it_behaves_in_pipelines_and_scripts(cluster):
     assert talk.communicate() == (b"", b"") and talk.returncode == 0
 
 
+@pytest.mark.only("n2")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_reaches_the_command_although_its_input_is_blocked(cluster, number):
     lease = cluster.hold("--on", "n2")
@@ -85,6 +86,7 @@ def test_a_signal_reaches_the_command_although_its_input_is_blocked(cluster, num
     assert cluster.state_of(lease) == "running"
 
 
+@pytest.mark.only("n2")
 def test_on_a_terminal(cluster):
     cluster.add_to_file("n2", ".bashrc", "export CUDA_VISIBLE_DEVICES=7")
     lease = reserve(cluster, "--on", "n2")
@@ -111,6 +113,7 @@ def test_on_a_terminal(cluster):
     terminal.shows("left=5")
 
 
+@pytest.mark.only("n2")
 def test_its_processes_are_the_leases_and_a_release_waits_for_them(cluster):
     lease = reserve(cluster, "--on", "n2")
     token = cluster.ask("track", lease=lease)["token"]
@@ -133,6 +136,7 @@ def test_its_processes_are_the_leases_and_a_release_waits_for_them(cluster):
     assert not (cluster.project / "late").exists()
 
 
+@pytest.mark.only("n1")
 def test_what_one_lease_starts_in_another_belongs_to_the_other(cluster):
     other = reserve(cluster, "--on", "n1")
     script = f"gpu exec {other} -- sh -c 'CUDA_VISIBLE_DEVICES=3 python train.py 600 & echo $! > pid'; touch back; "
@@ -147,6 +151,7 @@ def test_what_one_lease_starts_in_another_belongs_to_the_other(cluster):
     eventually(lambda: not is_running(pid))
 
 
+@pytest.mark.only("n2")
 def test_without_a_coordinator_it_still_enters_and_still_ends_with_the_job(cluster):
     lease = cluster.hold("--on", "n2")
     cluster.written(f"started.{lease}")
@@ -158,6 +163,7 @@ def test_without_a_coordinator_it_still_enters_and_still_ends_with_the_job(clust
     assert "it has ended" in cluster.gpu("exec", lease, "--", "true", code=1).stderr
 
 
+@pytest.mark.only("n1")
 def test_a_command_keeps_a_reservation_as_a_window_does_and_what_it_leaves_does_not(cluster):
     lease = reserve(cluster, "--on", "n1")
     script = "sleep 600 & echo $! > left; until [ -e done ]; do sleep 0.05; done"
@@ -172,6 +178,7 @@ def test_a_command_keeps_a_reservation_as_a_window_does_and_what_it_leaves_does_
     eventually(lambda: not is_running(left))
 
 
+@pytest.mark.only("n1")
 def test_a_strict_limit_holds_when_only_the_command_is_left(cluster):
     lease = reserve(cluster, "--on", "n1", "-t", "8s", "--strict")
     client = cluster.spawn("gpu", "exec", lease, "--", "sh", "-c", STAYS)
@@ -181,6 +188,7 @@ def test_a_strict_limit_holds_when_only_the_command_is_left(cluster):
     assert client.wait(timeout=40) == 143
 
 
+@pytest.mark.only("n1")
 def test_a_reservation_that_ends_by_itself_stops_what_is_idle_and_spares_what_works(cluster):
     lease = reserve(cluster, "--on", "n1", "-t", "8s")
     idle = cluster.spawn("gpu", "exec", lease, "--", "sh", "-c", STAYS)
@@ -192,6 +200,7 @@ def test_a_reservation_that_ends_by_itself_stops_what_is_idle_and_spares_what_wo
     eventually(lambda: procs.Stat(int(busy)).cpu_s > worked_s + 2)
 
 
+@pytest.mark.only("n2")
 def test_work_outlives_its_client_and_a_prompt_does_not(cluster):
     lease = reserve(cluster, "--on", "n2")
     script = "echo $$ > pid; cat; echo after-the-link; touch printed"

@@ -136,6 +136,7 @@ def test_each_lease_has_an_editors_server_of_its_own_and_shares_its_downloads(la
     assert len(list(usual.glob("gpu-leases/*"))) == 1
 
 
+@pytest.mark.only("n2")
 @pytest.mark.parametrize("shell", ["zsh", "fish", "tcsh"])
 def test_no_start_up_file_changes_the_gpus(cluster, shell):
     cluster.add_to_file("n2", ".zshenv", "export CUDA_VISIBLE_DEVICES=7")
@@ -146,6 +147,7 @@ def test_no_start_up_file_changes_the_gpus(cluster, shell):
     assert cluster.run("ssh", f"gpu-{lease}", "printenv CUDA_VISIBLE_DEVICES").stdout == "0\n"
 
 
+@pytest.mark.only("n2")
 def test_a_script_ends_its_session_although_its_input_stays_open(cluster):
     lease = cluster.hold("--on", "n2")
     cluster.gpu("ssh-config", "--install", "-y")
@@ -156,6 +158,7 @@ def test_a_script_ends_its_session_although_its_input_stays_open(cluster):
     assert client.wait(timeout=40) == 4
 
 
+@pytest.mark.only("n2")
 def test_a_connection_that_is_cut_leaves_no_server_and_no_key(cluster):
     lease = reserve(cluster, "--on", "n2")
     cluster.gpu("ssh-config", "--install", "-y")
@@ -168,6 +171,7 @@ def test_a_connection_that_is_cut_leaves_no_server_and_no_key(cluster):
     assert cluster.state_of(lease) == "running"
 
 
+@pytest.mark.only("n1")
 def test_an_open_connection_gets_no_new_session_after_the_end(cluster):
     cluster.gpu("ssh-config", "--install", "-y")
     lease = reserve(cluster, "--on", "n1", "-t", "10s")

@@ -83,6 +83,7 @@ def test_everybody_gets_the_code_and_only_the_owner_the_line(lab):
     assert not [path for path in kept if SECRET.encode() in path.read_bytes()]
 
 
+@pytest.mark.only("n1")
 def test_a_foreground_run_names_the_cause_and_is_quiet_without_one(cluster):
     assert cluster.gpu("run", "--", *failing("KeyError: 1"), code=1).stderr.endswith(
         "KeyError: 1\ngpu: lease 1 failed (exception; exit code 1)\n"
@@ -150,6 +151,7 @@ def test_no_command_is_advised_that_a_limit_would_refuse(lab):
     assert "max_time" in lab.gpu("retry", "1", "--min-mem", "80G", code=2).stderr
 
 
+@pytest.mark.only("n1")
 def test_a_job_that_used_one_of_its_gpus_is_told_so_unless_it_was_short(cluster):
     script = (
         "CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES%%,*} python3 train.py 600 & "

@@ -30,6 +30,7 @@ def supervisor_of(pid):
     return procs.Stat(procs.Stat(pid).parent).parent
 
 
+@pytest.mark.only("n2")
 def test_a_tunnel_leads_to_the_server_for_as_long_as_the_command_runs(cluster):
     port = free_port()
     (cluster.project / "page").write_text("served")
@@ -104,6 +105,7 @@ def test_the_tunnel_follows_an_automatic_port_through_a_restart(quick):
     eventually(lambda: fetch(ours, "/page") == "served")
 
 
+@pytest.mark.only("n2")
 def test_a_port_that_something_else_has_is_never_tunnelled_to(cluster):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         port = str(stranger.getsockname()[1])
@@ -166,6 +168,7 @@ def test_it_does_not_come_back_beside_a_copy_that_outlived_its_supervisor(quick)
     assert (starts(quick, 1), is_running(first)) == ([first], True)
 
 
+@pytest.mark.only("n2")
 def test_ctrl_c_ends_it_for_good_whatever_it_exits_with(cluster):
     terminal = cluster.terminal()
     terminal.type("gpu run --restart -- sh -c 'trap \"exit 1\" INT; echo rea''dy; sleep 600'")

@@ -6,6 +6,8 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.support.user import UNTIL_DONE
 from tests.support.waiting import eventually
 
@@ -66,6 +68,7 @@ def test_an_old_recipe_and_a_job_file_that_a_restore_has_forgotten_are_removed(c
     cluster.gpu("wait", kept)
 
 
+@pytest.mark.only("n2")
 def test_a_value_given_with_e_is_not_in_ps_while_the_job_runs(cluster):
     flags = ("-e", "HF_TOKEN=hush", "--env=KEY=hush", "-eOTHER=hush")
     client = cluster.spawn("gpu", "run", "--on", "n2", *flags, "--", "sh", "-c", f"env > seen; {UNTIL_DONE[-1]}")

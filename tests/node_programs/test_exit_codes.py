@@ -22,6 +22,7 @@ def test_a_job_that_exits_with_0_at_its_limit_gives_124(cluster):
     cluster.gpu("run", "--array", "0-1", "-t", "2s", "--strict", "--", *POLITE, code=124)
 
 
+@pytest.mark.only("n2")
 def test_a_job_that_is_released_gives_143(cluster):
     foreground = cluster.spawn("gpu", "run", "--on", "n2", "--", *POLITE)
     cluster.written("started.1")
@@ -43,6 +44,7 @@ def test_a_released_job_or_sweep_gives_143_and_can_be_retried(cluster):
         cluster.gpu("wait", cluster.gpu("retry", what).stdout.strip())
 
 
+@pytest.mark.only("n2")
 def test_a_job_that_exits_with_0_on_ctrl_c_has_not_completed_unless_more_was_typed(cluster):
     terminal = cluster.terminal()
     for lease, keys, code in (("1", [], 143), ("2", ["go on"], 0)):
@@ -56,6 +58,7 @@ def test_a_job_that_exits_with_0_on_ctrl_c_has_not_completed_unless_more_was_typ
         terminal.shows(f"code {code}.")
 
 
+@pytest.mark.only("n2")
 def test_work_that_was_left_on_a_gpu_and_fails_there_fails_the_job_and_a_helper_does_not(cluster):
     crashes = cluster.detach("run", "--", "sh", "-c", "(python train.py 6; exit 7) &")
     helper = cluster.detach("run", "--", "sh", "-c", "python train.py 6 & (sleep 3; exit 7) &")
@@ -64,6 +67,7 @@ def test_work_that_was_left_on_a_gpu_and_fails_there_fails_the_job_and_a_helper_
     cluster.gpu("retry", crashes)
 
 
+@pytest.mark.only("n2")
 def test_a_foreground_job_gives_124_at_its_limit_without_the_coordinator(cluster):
     foreground = cluster.spawn("gpu", "run", "-t", "4s", "--strict", "--", *POLITE)
     cluster.written("started.1")
@@ -72,6 +76,7 @@ def test_a_foreground_job_gives_124_at_its_limit_without_the_coordinator(cluster
     assert foreground.wait(40) == 124
 
 
+@pytest.mark.only("n2")
 def test_a_job_that_a_shutdown_stops_has_not_completed(cluster):
     lease = cluster.detach("run", "--", *POLITE)
     job = procs.Stat(int(cluster.written(f"started.{lease}")))
@@ -82,6 +87,7 @@ def test_a_job_that_a_shutdown_stops_has_not_completed(cluster):
     assert cluster.state_of(lease) == "lost"
 
 
+@pytest.mark.only("n2")
 def test_a_lease_lasts_while_what_the_job_left_is_at_work(cluster):
     kinds = {"gpu": "python train.py 6", "cpu": "python -c 'import time\nwhile time.process_time() < 5: pass'"}
     leases = []
@@ -91,6 +97,7 @@ def test_a_lease_lasts_while_what_the_job_left_is_at_work(cluster):
     cluster.gpu("wait", *leases)
 
 
+@pytest.mark.only("n2")
 def test_work_on_the_gpu_outlasts_the_limit_for_idle_processes_and_to_stop_it_is_no_success(cluster):
     idle = cluster.spawn("gpu", "run", "--", "sh", "-c", "sleep 600 & echo $! > idle")
     cluster.written("idle")
@@ -112,6 +119,7 @@ def test_a_job_that_is_released_as_it_starts_stops_at_once(lab):
         assert {each["signal"] for each in lab.json("history", "--sweep", sweep)} <= {None, signal.SIGTERM}
 
 
+@pytest.mark.only("n2")
 @pytest.mark.parametrize("doomed", ["runs/*", "."])
 def test_a_job_whose_folder_was_deleted_still_stops(cluster, doomed):
     lease = cluster.hold("--on", "n2")
@@ -123,6 +131,7 @@ def test_a_job_whose_folder_was_deleted_still_stops(cluster, doomed):
     assert not is_running(pid)
 
 
+@pytest.mark.only("n2")
 def test_a_job_whose_folder_was_deleted_still_reports_its_own_end(cluster):
     lease = cluster.detach("run", "--on", "n2", "--", "sh", "-c", f"{UNTIL_DONE[-1]}; exit 7")
     cluster.written(f"started.{lease}")

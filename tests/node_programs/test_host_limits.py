@@ -161,6 +161,7 @@ def cpus_of(cluster, lease):
     return MINE.intersection(granted) or MINE
 
 
+@pytest.mark.only("n2")
 def test_every_way_into_a_lease_has_its_cpus(cluster, report):
     cluster.add_to_file("n2", ".bashrc", "export CUDA_VISIBLE_DEVICES=7")
     lease = reserve(cluster, "--on", "n2", "-g", "0", "--cpus", "2", "--mem", "1G")
@@ -176,12 +177,14 @@ def test_every_way_into_a_lease_has_its_cpus(cluster, report):
         assert seen(cluster, way)[:3] == (cpus, "2", ""), way
 
 
+@pytest.mark.only("n2")
 def test_a_jobs_output_starts_in_the_first_column_after_the_line_about_its_ram(cluster):
     terminal = cluster.terminal(columns=250)
     terminal.type("gpu run --mem 1G -- expr 600 + 54")
     assert "\n654\n" in terminal.shows("654")
 
 
+@pytest.mark.only("n1")
 def test_a_start_up_file_may_set_a_thread_count(cluster):
     cluster.add_to_file("n1", ".profile", "export OMP_NUM_THREADS=5")
     job = ("bash", "-lc", "echo $OMP_NUM_THREADS $GPU_LEASE_CPUS")
@@ -198,6 +201,7 @@ def test_a_job_that_a_lease_submits_has_none_of_its_limits(cluster, report):
         assert cpus >= MINE and threads is None
 
 
+@pytest.mark.only("n1")
 def test_a_coordinator_that_a_pinned_job_has_started_pins_nothing(cluster, report):
     cluster.gpu("serve", "--stop")
     pinned = ("taskset", "-c", str(min(MINE)))
@@ -217,6 +221,7 @@ def test_cpus_that_are_not_there_fail_no_job(tmp_path):
             assert os.sched_getaffinity(process.pid) == usable and said in limits.remarks[0]
 
 
+@pytest.mark.only("n1")
 def test_a_job_is_killed_first_only_while_it_is_over_its_ram(cluster, report):
     def hold(name, flag, mib, forks):
         lease = cluster.detach("run", "--on", "n1", "--mem", flag, "--", sys.executable, "hold.py", name, mib, forks)
@@ -244,6 +249,7 @@ def test_a_job_is_killed_first_only_while_it_is_over_its_ram(cluster, report):
     cluster.reaches(greedy, "completed")
 
 
+@pytest.mark.only("n1")
 def test_the_windows_of_a_lease_share_its_ram(cluster, report):
     lease = reserve(cluster, "--mem", "130M")
     for name in ("first", "second"):
@@ -252,6 +258,7 @@ def test_the_windows_of_a_lease_share_its_ram(cluster, report):
     eventually(lambda: [inheritance.oom_score(pid) for pid in pids] == [1000, 1000])
 
 
+@pytest.mark.only("n1")
 def test_what_outlives_a_reservation_leaves_its_cpus(cluster, report):
     lease = reserve(cluster, "--on", "n1", "--cpus", "1")
     cpus = cpus_of(cluster, lease)

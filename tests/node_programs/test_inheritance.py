@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.waiting import eventually
 
 # As `conda init` writes it: every new shell is put in `base`, and the environment before it leaves the PATH.
@@ -24,6 +26,7 @@ def test_a_job_that_is_bash_reads_no_bashrc(cluster):
         assert cluster.gpu("run", "--on", node, "--gpu-ids", "1", *command, env=by_ssh).stdout == "mine 1\n"
 
 
+@pytest.mark.only("n1")
 def test_a_shell_that_does_read_start_up_files_keeps_the_leases_gpus(cluster):
     for shell, file, line in [
         ("bash -lc", ".profile", "export CUDA_VISIBLE_DEVICES=7"),
@@ -53,6 +56,7 @@ def test_limits_and_priorities_follow_the_job_and_not_the_tmux_server(cluster):
         )
 
 
+@pytest.mark.only("n1")
 def test_a_reservation_has_the_environment_that_was_active_and_the_aliases_of_the_start_up_files(cluster):
     cluster.add_to_file("n1", ".bashrc", CONDA_HOOK)
     terminal = cluster.terminal(columns=200)
@@ -80,6 +84,7 @@ def test_tmpdir_travels_only_to_where_it_exists(lab):
     assert lab.gpu("run", "--on", "n2", "-e", "TMPDIR", *job, env=env).stdout == f"{scratch}\n"
 
 
+@pytest.mark.only("n1")
 def test_a_share_whose_limit_pytorch_would_ignore_is_refused_with_a_fix_that_works(cluster):
     older = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     job = "gpu run --share 10G -- printenv PYTORCH_ALLOC_CONF"
@@ -99,6 +104,7 @@ def test_pythonpath_is_for_the_job_and_not_for_gpu(cluster):
         assert result.stdout == f"{cluster.project}/lib\n"
 
 
+@pytest.mark.only("n2")
 def test_a_job_that_nobody_watches_starts_no_pager(cluster):
     assert shutil.which("less")
     cluster.run("sh", "-c", "git init -q && touch long && git add long && seq 5000 > long")
@@ -122,6 +128,7 @@ def test_a_job_that_waits_for_a_key_is_reported_to_its_owner(cluster):
     assert f"gpu attach {asking[0]}" in "".join(heard)
 
 
+@pytest.mark.only("n1")
 def test_torchrun_is_told_of_the_gpus_and_of_the_time_to_save(cluster):
     listing = cluster.gpu("run", "-g", "2", "--", "env", stdin=subprocess.DEVNULL).stdout
     env = dict(line.partition("=")[::2] for line in listing.splitlines())

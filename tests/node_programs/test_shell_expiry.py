@@ -28,6 +28,7 @@ def has_gpu_2_until_the_lease_ends(cluster, terminal):
     cluster.reaches("1", "released")
 
 
+@pytest.mark.only("n1")
 @pytest.mark.parametrize("shell", EXPORTS)
 def test_a_shell_that_exported_a_lease_loses_its_gpus_with_it(cluster, shell):
     terminal = cluster.terminal(shell=shell, columns=200)
@@ -39,6 +40,7 @@ def test_a_shell_that_exported_a_lease_loses_its_gpus_with_it(cluster, shell):
     assert "lease 1 has ended" in terminal.shows("no GPU is visible")
 
 
+@pytest.mark.only("n1")
 def test_a_script_loses_its_gpus_when_the_time_is_up_and_keeps_those_of_a_later_lease(cluster):
     script = """eval "$(gpu reserve --export -t 1s)"; gpu wait 1; until [ -z "$GPU_LEASE_ID" ]; do sleep 0.1; done
         echo "[$CUDA_VISIBLE_DEVICES]"
@@ -49,6 +51,7 @@ def test_a_script_loses_its_gpus_when_the_time_is_up_and_keeps_those_of_a_later_
     assert (result.stdout, result.stderr.count("sees no GPU")) == ("[]\n[3]\n", 1)
 
 
+@pytest.mark.only("n1")
 def test_a_loop_that_is_piped_loses_its_gpus_too(cluster):
     loop = 'for step in 1 2; do echo "[$CUDA_VISIBLE_DEVICES]"; gpu release; done | cat'
     script = f'eval "$(gpu reserve --export --gpu-ids 2)"; {loop}'
@@ -56,6 +59,7 @@ def test_a_loop_that_is_piped_loses_its_gpus_too(cluster):
         assert cluster.run(*shell.split(), "-c", script).stdout == "[2]\n[]\n", shell
 
 
+@pytest.mark.only("n1")
 def test_a_script_is_not_disturbed_by_the_end_of_its_lease(cluster):
     slow = "gpu wait $GPU_LEASE_ID; sleep 1"
     script = f"""set -u; eval "$(gpu reserve --export -t 1s)"; ({slow}; echo work; exit 7) & wait $!; echo $?
@@ -67,12 +71,14 @@ def test_a_script_is_not_disturbed_by_the_end_of_its_lease(cluster):
         assert (process.communicate(timeout=90)[0], process.returncode) == (b"work\n7\nline\n1 []\n", 0), shell
 
 
+@pytest.mark.only("n1")
 def test_a_tcsh_script_is_not_disturbed_either(cluster):
     lines = [EXPORTS["tcsh"], "gpu release", "false", 'echo "$status [$CUDA_VISIBLE_DEVICES]"', ""]
     (cluster.project / "job.csh").write_text("\n".join(lines))
     assert cluster.run("tcsh", "-f", "job.csh").stdout == "1 []\n"
 
 
+@pytest.mark.only("n1")
 def test_the_check_changes_nothing_that_a_bash_script_can_see(cluster):
     script = 'set -ex; true last; echo $_; true | (exit 3) | true; echo "${PIPESTATUS[@]}"'
     plain, leased = (
@@ -82,6 +88,7 @@ def test_the_check_changes_nothing_that_a_bash_script_can_see(cluster):
     assert sorted(leased.stderr.splitlines()) == sorted(plain.stderr.splitlines())
 
 
+@pytest.mark.only("n1")
 def test_a_python_process_is_told_and_sees_no_gpu(cluster):
     source = """
         import os, time, gpucoord
@@ -115,6 +122,7 @@ def loses_its_gpus_at_the_end(cluster, terminal):
     eventually(lambda: list(cluster.state_dir("n1").glob("runs/*/over")))
 
 
+@pytest.mark.only("n1")
 @pytest.mark.parametrize("other", ["zsh", "fish"])
 def test_a_bashrc_that_hands_over_to_another_shell_changes_nothing(cluster, other):
     cluster.add_to_file("n1", ".bashrc", f"export CUDA_VISIBLE_DEVICES=0\ncase $- in *i*) exec {other};; esac")
@@ -126,6 +134,7 @@ def test_a_bashrc_that_hands_over_to_another_shell_changes_nothing(cluster, othe
     terminal.shows("no GPU is visible")
 
 
+@pytest.mark.only("n1")
 @pytest.mark.parametrize(("shell", "file"), [("tcsh", ".cshrc"), ("ksh", ".kshrc")])
 def test_tcsh_and_ksh_lose_their_gpus_at_the_end(cluster, shell, file):
     cluster.add_to_file("n1", file, "setenv CUDA_VISIBLE_DEVICES 0" if shell == "tcsh" else "")
@@ -135,6 +144,7 @@ def test_tcsh_and_ksh_lose_their_gpus_at_the_end(cluster, shell, file):
     assert "sees no GPU" in terminal.shows("no GPU is visible")
 
 
+@pytest.mark.only("n1")
 def test_the_leases_own_shell_stays_open(cluster):
     cluster.add_to_file("n1", ".zshrc", "")
     terminals = {}
@@ -158,6 +168,7 @@ def test_the_leases_own_shell_stays_open(cluster):
         assert cluster.tmux("n1", "list-clients", "-t", f"=gpu-{lease}")
 
 
+@pytest.mark.only("n1")
 def test_a_shell_that_was_started_by_hand_inside_it_is_closed(cluster):
     terminal = reserve(cluster)
     terminal.type("PS1=in'ner>' dash")
@@ -168,6 +179,7 @@ def test_a_shell_that_was_started_by_hand_inside_it_is_closed(cluster):
     terminal.shows("no GPU is visible")
 
 
+@pytest.mark.only("n2")
 @pytest.mark.parametrize("line", ["exec zsh", "exec tmux", "read answer", "exit"])
 def test_a_start_up_file_that_takes_over_a_login_is_named_with_its_guard(cluster, line):
     cluster.add_to_file("n2", ".bashrc", line)
@@ -175,6 +187,7 @@ def test_a_start_up_file_that_takes_over_a_login_is_named_with_its_guard(cluster
     assert ".bashrc" in error and "case $- in" in error
 
 
+@pytest.mark.only("n1")
 def test_a_window_with_a_command_of_its_own_has_the_leases_gpus_until_it_ends(cluster):
     def seen_by_a_new_window(name):
         command = f'echo "[$CUDA_VISIBLE_DEVICES]" > {cluster.project}/{name}'

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from tests.support.user import UNTIL_DONE
 from tests.support.waiting import eventually, is_running
 
@@ -18,6 +20,7 @@ echo yes > ready
 """
 
 
+@pytest.mark.only("n2")
 def test_release_leaves_no_child_and_touches_nothing_else(cluster):
     lease = cluster.detach("run", "--on", "n2", "--", "sh", "-c", SIX_KINDS_OF_CHILD + "wait")
     neighbour = cluster.hold("--on", "n2")
@@ -34,12 +37,14 @@ def test_release_leaves_no_child_and_touches_nothing_else(cluster):
     eventually(lambda: cluster.tmux("n2", "ls", "-F", "#S") == f"gpu-{neighbour}\n")
 
 
+@pytest.mark.only("n2")
 def test_what_a_failed_job_leaves_running_is_stopped_and_named(cluster):
     result = cluster.gpu("run", "--", "sh", "-c", f"{SIX_KINDS_OF_CHILD}\nexit 3", code=3)
     assert "what it left running was stopped: sleep" in result.stderr
     assert [pid for pid in cluster.written("pids").split() if is_running(pid)] == []
 
 
+@pytest.mark.only("n2")
 def test_a_job_gets_term_first_and_kill_if_it_stays(cluster):
     lease = cluster.detach("run", "--", "sh", "-c", f"trap 'echo saved > checkpoint' TERM; {UNTIL_DONE[-1]}")
     cluster.written(f"started.{lease}")
@@ -48,6 +53,7 @@ def test_a_job_gets_term_first_and_kill_if_it_stays(cluster):
     assert cluster.reaches(lease, "released")["signal"] == signal.SIGKILL
 
 
+@pytest.mark.only("n1")
 def test_release_with_no_id_never_guesses(cluster):
     assert "no lease" in cluster.gpu("release", code=1).stderr
     one, two = cluster.hold("-g", "4"), cluster.hold("-g", "4")
@@ -63,6 +69,7 @@ def test_release_with_no_id_never_guesses(cluster):
     assert cluster.lease(three)["state"] == "running"
 
 
+@pytest.mark.only("n2")
 def test_a_strict_limit_holds_with_the_coordinator_down(cluster):
     result = cluster.gpu("run", "-d", "-t", "4s", "--strict", "--", *UNTIL_DONE)
     assert "for 4s, then it is stopped" in result.stderr
@@ -73,6 +80,7 @@ def test_a_strict_limit_holds_with_the_coordinator_down(cluster):
     assert cluster.reaches("1", "expired")["exit_code"] == 143
 
 
+@pytest.mark.only("n2")
 def test_extending_moves_a_strict_limit(cluster):
     extended = cluster.hold("-t", "6s", "--strict")
     assert "left" in cluster.gpu("extend", "1h").stdout
@@ -82,6 +90,7 @@ def test_extending_moves_a_strict_limit(cluster):
     assert "too late" in cluster.gpu("extend", witness, "1h", code=1).stderr
 
 
+@pytest.mark.only("n1")
 def test_a_job_past_a_plain_limit_is_told_and_keeps_running(cluster):
     lease = cluster.hold("-t", "1s")
     eventually(lambda: f"gpu extend {lease}" in cluster.tmux("n1", "capture-pane", "-pJ", "-t", f"=gpu-{lease}:"))
@@ -90,6 +99,7 @@ def test_a_job_past_a_plain_limit_is_told_and_keeps_running(cluster):
     assert cluster.lease(lease)["overtime"] is False
 
 
+@pytest.mark.only("n1")
 def test_a_killed_supervisor_is_proof_that_the_lease_is_lost(cluster):
     lease = cluster.hold()
     os.kill(int(cluster.tmux("n1", "display", "-p", "-t", f"=gpu-{lease}:", "#{pane_pid}")), signal.SIGKILL)
@@ -97,6 +107,7 @@ def test_a_killed_supervisor_is_proof_that_the_lease_is_lost(cluster):
     cluster.gpu("wait", lease, code=1)
 
 
+@pytest.mark.only("n2")
 def test_a_job_behind_a_tee_can_still_save_its_checkpoint(cluster):
     (cluster.project / "job").write_text(
         f"trap 'sleep 0.4; echo saving && echo yes > saved; exit' TERM; {UNTIL_DONE[-1]}"
@@ -107,6 +118,7 @@ def test_a_job_behind_a_tee_can_still_save_its_checkpoint(cluster):
     assert (cluster.written("saved"), cluster.written("log")) == ("yes", "saving")
 
 
+@pytest.mark.only("n2")
 def test_a_coordinator_restarted_from_a_lease_outlives_that_lease(cluster):
     lease = cluster.detach(
         "run",

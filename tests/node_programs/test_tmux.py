@@ -22,6 +22,7 @@ def attaches(cluster, lease, **options):
     terminal.shows(f"lease {lease} completed")
 
 
+@pytest.mark.only("n1")
 def test_attach_uses_the_servers_own_program(cluster):
     lease = cluster.detach("run", *PROMPTS)
     cluster.reaches(lease, "running")
@@ -31,6 +32,7 @@ def test_attach_uses_the_servers_own_program(cluster):
     attaches(cluster, lease, shell=f"env PATH={other.parent}:{cluster.env['PATH']} sh")
 
 
+@pytest.mark.only("n1")
 @pytest.mark.parametrize("doomed", ["gpu", "."])
 def test_a_socket_that_a_cleaner_removed_is_made_again(cluster, doomed):
     first = cluster.detach("run", *PROMPTS)
@@ -81,6 +83,7 @@ def test_logind_killing_jobs_at_logout_is_noticed(tmp_path, monkeypatch):
     assert tmux.ends_at_logout(str(config))
 
 
+@pytest.mark.only("n1")
 def test_a_job_outlives_its_tmux_server(cluster):
     lease = cluster.detach("run", "--", "sh", "-c", f"{UNTIL_DONE[-1]}; echo after; exit 5")
     cluster.written(f"started.{lease}")
@@ -93,6 +96,7 @@ def test_a_job_outlives_its_tmux_server(cluster):
     assert cluster.gpu("logs", lease).stdout == "after\n"
 
 
+@pytest.mark.only("n1")
 def test_a_stalled_tmux_server_does_not_stall_the_job(cluster):
     lease = cluster.detach("run", "--", "sh", "-c", f"{UNTIL_DONE[-1]}; seq 500000")
     os.kill(int(cluster.tmux("n1", "display", "-p", "#{pid}")), signal.SIGSTOP)
@@ -101,6 +105,7 @@ def test_a_stalled_tmux_server_does_not_stall_the_job(cluster):
     assert cluster.gpu("logs", lease).stdout.count("\n") == 500000
 
 
+@pytest.mark.only("n1")
 def test_a_huge_paste_that_the_job_never_reads_harms_nothing(cluster):
     lease = cluster.hold()
     (cluster.project / "paste").write_text("x" * 79 * 4000)

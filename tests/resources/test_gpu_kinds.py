@@ -23,6 +23,7 @@ def test_a_job_gets_its_model_and_a_linked_pair(lab, probe):
     assert "the most is 80G" in lab.gpu("reserve", "--min-mem", "100G", code=2).stderr
 
 
+@pytest.mark.only("n1")
 def test_shares_are_packed_limited_and_told_when_they_take_more(cluster):
     first = cluster.hold("--share", "50G")
     limits = cluster.gpu("run", "--share", "20G", "--", "env").stdout.splitlines()

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.support.waiting import eventually
 
 
@@ -34,6 +36,7 @@ def test_a_request_that_will_not_wait_gives_up_and_holds_nothing(cluster):
         eventually(lambda: len(cluster.job_files()) == 1, cluster.job_files)
 
 
+@pytest.mark.only("n1")
 def test_a_waiting_request_says_why_and_goes_with_its_client(cluster):
     cluster.hold("-g", "4")
     for lease, number in enumerate([signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], 2):

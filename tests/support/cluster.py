@@ -29,6 +29,8 @@ _fork_server = ForkServer(sys.executable, {name: os.environ[name] for name in os
 class Cluster(Lab, User):
     """The lab, as seen by somebody who is logged in on its first node."""
 
+    managed = ()  # the nodes in the config, if those are not all
+
     def __init__(self, python, nvml, python3=None):
         """`python3` is a script from `node_python`. Without it, programs and commands cost what they really do."""
         super().__init__(python)
@@ -64,7 +66,7 @@ class Cluster(Lab, User):
     def configure(self, coordinator="", policy="", nodes=None, each_node="", more=""):
         """Write a config whose intervals are shorter than the defaults, so that tests wait less."""
         text = f'[coordinator]\npoll = "0.3s"\n{coordinator}\n[policy]\nkill_after = "2s"\n{policy}\n'
-        text += "".join(f"[nodes.{name}]\n{each_node}\n" for name in nodes or self.nodes) + more
+        text += "".join(f"[nodes.{name}]\n{each_node}\n" for name in nodes or self.managed or self.nodes) + more
         self.config.parent.mkdir(parents=True, exist_ok=True)
         driver.replace_file(str(self.config), text)
 
