@@ -100,7 +100,7 @@ class Site(Cluster):
         self.driverless_bin = self.root / "driverless-bin"  # the programs of a machine with no driver
         self.driverless_bin.mkdir()
         self.set_gpu_command(f"{python} -P -m gpucoord")
-        self.fork_server = _fork_server_for(python)
+        self.fork_server = _fork_server_for(python) if python3 else None
         (self.bin / "ssh").unlink()  # each account has a config of its own, in a real home
         for folder in (self.root, self.root / "nvml"):
             folder.chmod(0o755)
