@@ -21,6 +21,7 @@ CHECKOUT = Path(__file__).parents[1]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
 settings.register_profile("deep", derandomize=False, max_examples=10_000, parent=settings.get_profile("seeded"))
+settings.register_profile("quick", max_examples=30, parent=settings.get_profile("seeded"))
 settings.load_profile("seeded")
 
 # Under nohup, or in a script's background, these signals are ignored. Every process of the tests would inherit that.
@@ -32,6 +33,7 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 def pytest_configure(config):
     config.addinivalue_line("markers", "in_lab: given to every test that uses the fixture `sshd`, directly or not")
     config.addinivalue_line("markers", "only(node): the fixture `cluster` leaves its other node out of the config")
+    config.addinivalue_line("markers", "thorough: it takes seconds of CPU time, so `--quick` leaves it out")
 
 
 @pytest.hookimpl(tryfirst=True)  # -m, -k and xdist all read these marks
@@ -39,6 +41,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "sshd" in item.fixturenames:
             item.add_marker("in_lab")
+        if item.path.parent.name == "simulation":
+            item.add_marker("thorough")
         # With `--dist loadgroup`, one worker gets all tests that share a lab, so that the lab is started only once.
         if "real_slurm" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("slurm"))
@@ -46,7 +50,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(item.module.__name__))
     # Long tests go first, so that no worker is still busy with one when the others have finished. The longest are
     # those that ask for a timeout of their own.
-    items.sort(key=lambda item: (not item.get_closest_marker("timeout"), not item.get_closest_marker("in_lab")))
+    items.sort(key=lambda item: [not item.get_closest_marker(mark) for mark in ("timeout", "in_lab", "thorough")])
     gc.freeze()  # every full collection would otherwise walk through all the modules that the tests have imported
 
 
@@ -104,7 +108,7 @@ def shared_cluster(_cluster_of_module):
 
 @pytest.fixture(scope="session")
 def installation():
-    with shared_installation() as python:
+    with shared_installation(precompiled=True) as python:
         yield python
 
 

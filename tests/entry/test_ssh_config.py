@@ -50,6 +50,7 @@ def machine(tmp_path):
     return Machine(tmp_path)
 
 
+@pytest.mark.thorough
 def test_installing_changes_no_other_host_and_can_be_repeated_and_undone(machine):
     before = (
         "Compression yes\nHost gpu-2\n  Port 2202\nHost gpu-3\n  ForwardAgent yes\nHost gpu-4?\n  User cluster\n"

@@ -47,6 +47,7 @@ def test_a_calm_day_posts_only_the_ends_of_long_jobs(desk):
     assert (desk.inbox(), desk.inbox("bob"), desk.inbox("kim")) == (["finished"] * 6, ["stopped"] * 6, [])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("runs_for", "every"), [(0, 1), (20 * MINUTE, 1), (3, 30)])
 def test_a_sweep_is_one_summary_even_across_a_restart(desk, runs_for, every):
     desk.submit(3 * HOUR if every > 1 else runs_for, name="lr-0")
@@ -62,6 +63,7 @@ def test_a_sweep_is_one_summary_even_across_a_restart(desk, runs_for, every):
     assert desk.posted[0].sweep["states"] == {"completed": 200}
 
 
+@pytest.mark.thorough
 def test_a_sweep_that_fails_at_once_is_one_summary_that_names_a_log(desk):
     for _ in range(200):
         desk.submit(0, exit_code=1)

@@ -306,6 +306,7 @@ def test_a_job_that_is_found_after_a_restore_keeps_its_cpus_and_ram():
     assert cpus_given(lab("a:.", found, queued(1, cpus=2))) == {1: (1, 9)}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(20))
 def test_nothing_is_promised_twice_and_everybody_has_a_turn(seed):
     dice, arrivals = random.Random(seed), []

@@ -90,6 +90,7 @@ def earliest_start(waiter, holders, nodes, now):
     return min(each[waiter.needs.gpus - 1] for each in times if len(each) >= waiter.needs.gpus)
 
 
+@pytest.mark.thorough
 def test_backfill_never_delays_the_held_request():
     backfills = 0
     for seed in SEEDS:
@@ -125,6 +126,7 @@ def taken_back(result):
         yield kind, waiter
 
 
+@pytest.mark.thorough
 def test_every_request_starts_on_gpus_of_its_own_and_nothing_is_stopped_unless_a_waiter_gains():
     seen = set()
     for seed in SEEDS:

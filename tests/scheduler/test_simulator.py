@@ -121,12 +121,14 @@ def test_fifo_matches_an_independent_simulator(simulate):
         assert json.loads(result.stdout)["mean_wait_h"] == pytest.approx(float(row["fifo_mean_wait_h"]), rel=0.01)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("weights", [(1, 1, 1), (1, 1, 2)])
 def test_saturating_users_get_their_weights_share(weights):
     shares = shares_of_gpu_time(weights, declared=False, length=7 * DAY)
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.05)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(4))
 def test_showing_plan_only_the_first_of_each_line_changes_nothing(seed):
     class Whole(Live):
