@@ -135,6 +135,7 @@ def _mig(folder: str, index: int) -> tuple[str, str]:
 
 def _xml(folder: str, index: int, gpu: list[str]) -> str:
     uuid, total, unlisted, fault, model = gpu
+    model = model.replace("&", "&amp;").replace("<", "&lt;")
     processes = read_processes(folder, index)
     busy = any("C" in process[3] for process in processes)
     load = 97
@@ -145,7 +146,7 @@ def _xml(folder: str, index: int, gpu: list[str]) -> str:
     used = int(unlisted) + sum(int(process[2]) for process in processes)
     total, used_text = (f"{total} MiB", f"{used} MiB") if int(total) else ("N/A", "N/A")
     return f"""<gpu id="00000000:{index + 1:02X}:00.0">
-<product_name>{model.replace("&", "&amp;").replace("<", "&lt;")}</product_name><uuid>{uuid}</uuid><minor_number>{index}</minor_number>
+<product_name>{model}</product_name><uuid>{uuid}</uuid><minor_number>{index}</minor_number>
 {instances}<gpu_recovery_action>{action}</gpu_recovery_action>
 <fb_memory_usage><total>{total}</total><reserved>480 MiB</reserved><used>{used_text}</used></fb_memory_usage>
 <compute_mode>{"Exclusive_Process" if fault == "exclusive" else "Default"}</compute_mode>

@@ -267,7 +267,7 @@ def test_release_asks_about_work_in_a_shell_that_has_not_reached_the_gpu_yet(clu
 @pytest.mark.only("n2")
 def test_a_pager_down_the_pipeline_keeps_its_keys(cluster):
     pager = (
-        "stty -icanon </dev/tty; read line; echo paging; until [ -e go ]; do sleep 0.05; done; head -c1 /dev/tty > key"
+        "stty -icanon </dev/tty; read line; echo paging; until [ -e go ]; do sleep 0.15; done; head -c1 /dev/tty > key"
     )
     (cluster.project / "pager").write_text(pager)
     terminal = cluster.terminal()

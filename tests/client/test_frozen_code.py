@@ -74,7 +74,7 @@ def test_a_change_of_branch_changes_neither_the_commit_nor_the_tracked_files(rep
 
 def test_a_job_sees_what_its_predecessor_wrote_in_tracked_files_but_not_its_owners_edits(repo):
     commit(repo.project, {"best.yaml": "none"})
-    tunes = "touch began; until [ -e go ]; do sleep 0.05; done; printf new > stage.csv; printf tuned > best.yaml"
+    tunes = "touch began; until [ -e go ]; do sleep 0.15; done; printf new > stage.csv; printf tuned > best.yaml"
     first = repo.detach("run", "sh", "-c", tunes)
     second = repo.detach("run", "--after", first, "cat", "stage.csv", "best.yaml", "config.yaml", "lib.py")
     repo.finish()
@@ -97,7 +97,7 @@ def test_later_members_and_restarts_keep_the_code_and_find_earlier_results(repo)
 
 def test_a_snapshot_is_a_copy_from_the_start_and_its_results_are_not_left_there(repo):
     repo.finish()
-    waits = "mkdir out; echo 1 > out/loss; until [ -e go ]; do sleep 0.05; done; cat lib.py; pwd > out/where"
+    waits = "mkdir out; echo 1 > out/loss; until [ -e go ]; do sleep 0.15; done; cat lib.py; pwd > out/where"
     lease = repo.detach("run", "--snapshot", "sh", "-c", waits)
     assert repo.written("out/loss") == "1"
     copy = Path(repo.lease(lease)["snapshot"])

@@ -10,7 +10,7 @@ from tests.support.projects import commit, git, texts, write
 from tests.support.waiting import eventually
 
 AS_LAPTOP = ["unshare", "--uts", "sh", "-c", 'hostname laptop && exec "$@"', "-"]
-UNTIL_GO = "until [ -e ~/go ]; do sleep 0.05; done"
+UNTIL_GO = "until [ -e ~/go ]; do sleep 0.15; done"
 
 
 @pytest.fixture
@@ -212,7 +212,7 @@ def test_a_retry_on_a_node_with_its_own_disks_takes_the_project_along(lab):
 
 
 def test_what_i_only_fetched_does_not_go_back_over_the_newer_file_of_a_job_that_runs(laptop):
-    trains = f"echo 1 > loss.csv; {UNTIL_GO}; echo 2 >> loss.csv; until [ -e ~/end ]; do sleep 0.05; done"
+    trains = f"echo 1 > loss.csv; {UNTIL_GO}; echo 2 >> loss.csv; until [ -e ~/end ]; do sleep 0.15; done"
     lease = shell(laptop, trains, "-d").stdout.strip()
     eventually(lambda: laptop.json("fetch", lease)["files"])
     (laptop.home / "go").touch()

@@ -166,7 +166,7 @@ def test_without_a_coordinator_it_still_enters_and_still_ends_with_the_job(clust
 @pytest.mark.only("n1")
 def test_a_command_keeps_a_reservation_as_a_window_does_and_what_it_leaves_does_not(cluster):
     lease = reserve(cluster, "--on", "n1")
-    script = "sleep 600 & echo $! > left; until [ -e done ]; do sleep 0.05; done"
+    script = "sleep 600 & echo $! > left; until [ -e done ]; do sleep 0.15; done"
     client = cluster.spawn("gpu", "exec", lease, "--", "sh", "-c", script)
     left = cluster.written("left")
     close_shell(cluster, lease)

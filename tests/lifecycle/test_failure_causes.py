@@ -105,7 +105,7 @@ def test_the_line_comes_from_the_rank_that_failed(cluster):
 @pytest.mark.parametrize("is_declared", [True, False])
 def test_a_sweep_counts_its_causes(cluster, is_declared):
     script = (
-        f'until [ -e done ]; do sleep 0.05; done; case $I in 0) echo "KeyError: 0";; 1) ;; *) echo {OOM};; esac; false'
+        f'until [ -e done ]; do sleep 0.15; done; case $I in 0) echo "KeyError: 0";; 1) ;; *) echo {OOM};; esac; false'
     )
     if is_declared:
         cluster.detach("run", "--array", "0-4", "--", "sh", "-c", f"I=$GPU_ARRAY_INDEX; {script}")

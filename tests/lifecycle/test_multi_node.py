@@ -8,7 +8,7 @@ from gpucoord.lifecycle.steps import port_for
 from gpucoord.node_programs.common import procs
 from tests.support.waiting import eventually, is_running
 
-EACH_RANK = "echo $$ > pid.$NODE_RANK; until [ -e done.$NODE_RANK ]; do sleep 0.05; done; exit $(cat done.$NODE_RANK)"
+EACH_RANK = "echo $$ > pid.$NODE_RANK; until [ -e done.$NODE_RANK ]; do sleep 0.15; done; exit $(cat done.$NODE_RANK)"
 TWO = ("--nodes", "2")
 
 

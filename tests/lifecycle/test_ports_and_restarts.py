@@ -13,7 +13,7 @@ import pytest
 from gpucoord.node_programs.common import procs
 from tests.support.waiting import eventually, fetch, free_port, is_running
 
-NOTES_EACH_START = "echo $$ >> pids; echo on $HOSTNAME:$CUDA_VISIBLE_DEVICES; until [ -e done ]; do sleep 0.05; done"
+NOTES_EACH_START = "echo $$ >> pids; echo on $HOSTNAME:$CUDA_VISIBLE_DEVICES; until [ -e done ]; do sleep 0.15; done"
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_a_crashing_job_comes_back_a_bounded_number_of_times(quick):
 
 
 def test_starts_that_are_over_before_their_followers_hear_of_them_are_shown(quick):
-    crashes = "echo try; until [ -e done ]; do sleep 0.05; done; exit 4"
+    crashes = "echo try; until [ -e done ]; do sleep 0.15; done; exit 4"
     followers = [quick.spawn("gpu", "run", "--restart", "--", "sh", "-c", crashes)]
     assert followers[0].stdout.readline() == b"try\n"
     followers.append(quick.spawn("gpu", "logs", "1", "-f"))

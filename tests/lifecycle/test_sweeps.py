@@ -109,7 +109,7 @@ def test_after_waits_for_success_and_holds_nothing_meanwhile(cluster):
 
 
 def test_a_failure_runs_down_the_chain_and_the_chain_can_be_retried(cluster):
-    first = cluster.detach("run", "--", "sh", "-c", "until [ -e done ]; do sleep 0.05; done; [ -e fixed ]")
+    first = cluster.detach("run", "--", "sh", "-c", "until [ -e done ]; do sleep 0.15; done; [ -e fixed ]")
     second = cluster.detach("run", "--after", first, "--array", "0-1", "true")
     third = cluster.detach("run", "--after", second, "true")
     cluster.finish()

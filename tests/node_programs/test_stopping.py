@@ -125,7 +125,7 @@ def test_a_coordinator_restarted_from_a_lease_outlives_that_lease(cluster):
         "--",
         "sh",
         "-c",
-        f"until [ -e go ]; do sleep 0.05; done; gpu serve --stop; gpu serve -d; {UNTIL_DONE[-1]}",
+        f"until [ -e go ]; do sleep 0.15; done; gpu serve --stop; gpu serve -d; {UNTIL_DONE[-1]}",
     )
     (cluster.project / "go").touch()
     cluster.written(f"started.{lease}")

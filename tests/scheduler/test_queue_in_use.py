@@ -15,7 +15,7 @@ QUICK = 'idle_after = "1s"\ngrace = "3s"\n'
 CHECKPOINTING = """
 echo . >> starts; echo "start $(wc -l < starts)"
 trap 'echo saving; echo saved > checkpoint; exit 0' TERM
-until [ -e resumed ]; do sleep 0.05; done; exit 7
+until [ -e resumed ]; do sleep 0.15; done; exit 7
 """
 
 

@@ -19,7 +19,7 @@ def test_a_job_a_sweep_and_a_rank_say_why_they_failed(on_slurm):
 
 
 def test_following_begins_at_the_tail(on_slurm):
-    job = on_slurm.detach("run", "--", "sh", "-c", "seq 9; until [ -e done ]; do sleep 0.05; done; echo 10")
+    job = on_slurm.detach("run", "--", "sh", "-c", "seq 9; until [ -e done ]; do sleep 0.15; done; echo 10")
     eventually(lambda: on_slurm.gpu("logs", job).stdout.endswith("9\n"))
     follower = on_slurm.spawn("gpu", "logs", job, "-f", "--tail", "1")
     assert follower.stdout.read(2) == b"9\n"

@@ -59,7 +59,7 @@ def test_release_and_interrupt_stop_a_job_after_it_has_saved(either):
 
 
 def test_a_sweep_and_what_comes_after_it(either):
-    script = "echo {id}; until [ -e done ]; do sleep 0.05; done; exit {code}"
+    script = "echo {id}; until [ -e done ]; do sleep 0.15; done; exit {code}"
     sweep = either.detach("run", "--param", "code=0,5,0", "--array", "%2", "--", "sh", "-c", script)
     doomed = either.detach("run", "--after", sweep, "true")
     fine = either.detach("run", "--after", f"{sweep}.0", "true")

@@ -106,7 +106,7 @@ def test_through_ssh_to_a_login_node_with_secrets_kept_from_slurm(on_slurm):
     config = on_slurm.project / "laptop.toml"
     config.write_text('backend = "slurm"\n[slurm]\nssh = "n1"\noptions = ["--nice=7"]\n')
     laptop = {"GPUCOORD_CONFIG": str(config), "SLURM_CONF": "/dev/null", "HF_TOKEN": "hush-hush"}
-    script = "echo $HF_TOKEN; until [ -e done ]; do sleep 0.05; done"
+    script = "echo $HF_TOKEN; until [ -e done ]; do sleep 0.15; done"
     lease = on_slurm.detach("run", "--", "sh", "-c", script, env=laptop)
     assert "Nice=7" in on_slurm.slurm.run("scontrol", "show", "job", lease).stdout
     kept_by_slurm = [path for path in (on_slurm.slurm.folder / "state").rglob("*") if path.is_file()]

@@ -110,7 +110,7 @@ def test_srun_has_slurms_exit_codes_and_leaves_nothing_running(jobs):
 
 def test_steps_in_the_background_get_different_gpus_and_wait_for_their_turn(jobs):
     script = """
-        hold='echo $CUDA_VISIBLE_DEVICES > has.$0; until [ -e end.$0 ]; do sleep 0.05; done'
+        hold='echo $CUDA_VISIBLE_DEVICES > has.$0; until [ -e end.$0 ]; do sleep 0.15; done'
         for name in a b; do
             srun -n1 --exact --gres=gpu:1 sh -c "$hold" $name & until [ -s has.$name ]; do sleep 0.05; done
         done
@@ -175,7 +175,7 @@ def test_the_script_gets_its_signal_before_the_time_limit(jobs):
 def test_no_requeue_is_kept_and_another_job_cannot_use_this_jobs_srun(jobs):
     script = """
         scontrol requeue $SLURM_JOB_ID; scancel 999999
-        echo $GPU_BATCH_PROGRAMS > programs; until [ -e done ]; do sleep 0.05; done
+        echo $GPU_BATCH_PROGRAMS > programs; until [ -e done ]; do sleep 0.15; done
     """
     lease = submit(jobs, script, "--gres=gpu:1", "--no-requeue")
     srun = os.path.join(jobs.written("programs"), "srun")

@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 
 IMAGE = "localhost/toolbox"
 # Loops until the test makes the file `done`.
-WAIT = "until [ -e done ]; do sleep 0.05; done"
+WAIT = "until [ -e done ]; do sleep 0.15; done"
 
 
 def make_root(folder):

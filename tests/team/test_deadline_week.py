@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.waiting import eventually
 
-NOTE_GPU = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES > on.$GPU_LEASE_ID; until [ -e done ]; do sleep 0.05; done"]
+NOTE_GPU = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES > on.$GPU_LEASE_ID; until [ -e done ]; do sleep 0.15; done"]
 
 
 def test_a_booking_works_through_its_jobs_and_they_outlive_it(lab):

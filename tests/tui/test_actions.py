@@ -126,7 +126,7 @@ def test_draining_and_resuming_through_the_palette(cluster, top):
 
 
 def test_details_have_processes_and_follow_my_log_on_another_node_and_nobody_elses(cluster, top):
-    script = "seq 200000; echo '[/data/x]'; until [ -e more ]; do sleep 0.05; done; echo later; python train.py 600"
+    script = "seq 200000; echo '[/data/x]'; until [ -e more ]; do sleep 0.15; done; echo later; python train.py 600"
     cluster.detach("run", "--on", "n2", "--name", "mine", "--", "sh", "-c", script)
     cluster.detach("run", "--name", "kims", "--", "sleep", "600", env={"GPU_USER": "kim"})
     top.shows("kims")
