@@ -144,7 +144,7 @@ def _be_child(outputs, env, cwd, namespaces, account, words=None):
             log_path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             outputs = [os.open(log_path(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) for _ in range(2)]
         _use_streams(os.open(os.devnull, os.O_RDWR), *outputs)
-        code = _serve() if words is None else importlib.import_module("gpucoord.__main__").main()
+        code = _serve() if words is None else _run_command()
     except SystemExit as end:
         code = end.code or 0
     except BaseException:
@@ -157,6 +157,11 @@ def _be_child(outputs, env, cwd, namespaces, account, words=None):
             sys.stderr.flush()
         finally:
             os._exit(code)
+
+
+def _run_command():
+    del sys.modules["atexit"]  # An everyday command does not have it, and so ends without a last flush.
+    return importlib.import_module("gpucoord.__main__").main()
 
 
 def _serve():
