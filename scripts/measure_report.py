@@ -26,7 +26,7 @@ def fill_books(db, days, now):
     """The worst case: in every quarter of an hour, every person uses every node."""
     owners = ["", *(f"u{number}" for number in range(PEOPLE))]
     parties = [(owner, f"node{node}", "NVIDIA A100-SXM4-80GB") for owner in owners for node in range(1, NODES + 1)]
-    db.executemany("INSERT INTO parties VALUES (NULL, ?, ?, ?)", parties)
+    db.executemany("INSERT INTO parties VALUES (NULL, ?, ?, ?, '')", parties)
     db.execute(
         f"""{COUNT.format(days * DAY // SLOT_S)} INSERT INTO books
         SELECT ? + i, id, 480000 * some, 300000 * some, 180000 * some, 0, 7200000 * (1 - some), 150000, 3 * some,
@@ -52,7 +52,7 @@ def fill_leases(db, now):
         [request, now - 29.5 * DAY, step],
     )
     db.execute(f"INSERT INTO lease_gpus SELECT id, 0, 'node' || (id % {NODES} + 1), 0, 'GPU-0', 0, 0 FROM leases")
-    db.execute("INSERT INTO usage SELECT account, 1, started_at, ended_at, 1, id, 1, 'node1', NULL FROM leases")
+    db.execute("INSERT INTO usage SELECT account, 1, started_at, ended_at, 1, id, 1, 'node1', NULL, NULL FROM leases")
     db.execute("INSERT INTO events SELECT NULL, started_at, 'granted', id, 'node1', NULL FROM leases")
     db.execute("INSERT INTO events VALUES (NULL, ?, 'contention_began', NULL, NULL, NULL)", [now - 20 * DAY])
 

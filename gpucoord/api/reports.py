@@ -44,6 +44,10 @@ class TimelineStep(TypedDict):
     active_h: float
     unleased_h: float
     available_h: float
+    idle_h: float
+    recorded_h: float
+    starts: int
+    mean_wait_h: float | None
 
 
 class StillWaiting(TypedDict):
@@ -56,6 +60,8 @@ class OneMoreNode(TypedDict):
     gpus: int
     mean_wait_h: float
     mean_wait_with_h: float
+    max_wait_h: float
+    max_wait_with_h: float
 
 
 class Summary(TypedDict):
@@ -68,11 +74,14 @@ class Summary(TypedDict):
     trespasses: int
     right_sizing: list[SizeTip]
     outgrowing: Outgrowing
+    rows_by: dict[str, list[ReportRow]]  # for "user", "group" and "project", whatever `by` is
+    unpriced_h: float
 
 
 class Report(Summary):
     since: str
     until: str
+    recorded_h: float  # the hours of the period about which the ledger has anything
     timeline: list[TimelineStep]
     still_waiting: StillWaiting | None
 

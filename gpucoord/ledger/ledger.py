@@ -30,7 +30,7 @@ from gpucoord.model.reading import GpuReading
 from gpucoord.model.settings import NodeSpec
 from gpucoord.model.sweep import Tally
 from gpucoord.model.team import Boost, Login
-from gpucoord.model.usage import Figures, Footprint, JobShape, UsageKey, slot_of
+from gpucoord.model.usage import Figures, Footprint, JobShape, UsageKey, project_key, slot_of
 from gpucoord.text.maintenance import drain_note
 
 WHOLE_NODE = ""  # the target of a drain that is not for one GPU
@@ -108,7 +108,7 @@ class Ledger:
                 for order in change.orders:
                     orders[self._enqueue(order)] = order
             for span in spans:
-                self._db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(span))
+                self._db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(span))
                 usage.add(self._db, usage.held(span) if span.lease_id else ())
             self.messages.write(rows)
             self._db.conn.executemany("DELETE FROM outbox WHERE id = ?", self._delivered)
@@ -124,7 +124,7 @@ class Ledger:
 
     def spans(self, lease: Lease, until: float) -> list[Span]:
         """Return one span for each node and GPU model that the lease holds. With no GPU, they say where it ran."""
-        whole = Span.of(lease, until)
+        whole = replace(Span.of(lease, until), project=project_key(lease.request.project) or None)
         if not lease.gpus:
             return [replace(whole, node=node, model=NO_GPU) for node in lease.nodes]
         places = Counter((slot.node, self._model_of(slot)) for slot in lease.unlent_gpus)
@@ -334,7 +334,8 @@ class Ledger:
 
     def _start_of(self, lease: Lease) -> Entry:
         model, at = self._model_of(lease.gpus[0]) if lease.gpus else NO_GPU, lease.started_at or 0
-        key, waited = UsageKey(lease.owner, lease.node or "", model or ""), max(0, at - lease.waiting_since)
+        key = UsageKey(lease.owner, lease.node or "", model or "", project_key(lease.request.project))
+        waited = max(0, at - lease.waiting_since)
         return slot_of(at), key, Figures(starts=1, waited=waited, longest_wait=waited)
 
     def _copy_to_memory(self, lease: Lease) -> None:

@@ -1,6 +1,7 @@
 """The slow queries of history and reports. Each opens its own connection, so it can run in a thread beside grants."""
 
 import contextlib
+import json
 import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from gpucoord.ledger import usage
 from gpucoord.ledger.rows import read_leases
 from gpucoord.model.lease import Lease
 from gpucoord.model.past_use import Span
-from gpucoord.model.usage import SLOT_S, Figures, Footprint, GaveUp, JobShape, PeriodUsage, UsageKey
+from gpucoord.model.usage import SLOT_S, Figures, Footprint, GaveUp, JobShape, PeriodUsage, UsageKey, project_key
 
 # A sweep ran wherever one of its members did. A lease with no GPU has its nodes only in `cpus`.
 RAN_ON_NODE = """? IN (
@@ -25,12 +26,12 @@ RAN_ON_NODE = """? IN (
     SELECT json_extract(value, '$.node') FROM leases AS member, json_each(member.cpus)
         WHERE member.sweep = leases.id)"""
 # The requests that ended while they were in the queue. A sweep counts once.
-GAVE_UP = """SELECT account, user, count(DISTINCT coalesce(sweep, id)), max(waited) FROM (
+GAVE_UP = """SELECT account, user, request, count(DISTINCT coalesce(sweep, id)), max(waited) FROM (
     SELECT *, ended_at - coalesce(json_extract(request, '$.start_at'), eligible_at, submitted_at) AS waited
     FROM leases INDEXED BY never_started
     WHERE attempt = 0 AND ended_at >= ? AND ended_at < ? AND json_extract(request, '$.members') IS NULL
         AND (eligible_at IS NOT NULL OR NOT coalesce(json_array_length(request, '$.after'), 0))
-) WHERE waited >= 1 GROUP BY account, user"""
+) WHERE waited >= 1 GROUP BY account, user, json_extract(request, '$.project')"""
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class ReadOnlyLedger:
             [first_slot] = db.execute("SELECT min(slot) FROM books").fetchone()
             trespasses = "SELECT count(*) FROM events WHERE kind = 'trespass' AND at >= ? AND at < ?"
             found = _contended_s(db, start, end), db.execute(trespasses, [start, end]).fetchone()[0]
-            gave_up = {full_name(*row[:2]): GaveUp(*row[2:]) for row in db.execute(GAVE_UP, [start, end])}
+            gave_up = _gave_up(db, start, end)
         for slot, key, figures in (entry for span in running for entry in usage.held(span.within(start, end))):
             by_key.setdefault(key, Figures()).add(figures)
             timeline.setdefault(slot, Figures()).add(figures)
@@ -112,6 +113,16 @@ class ReadOnlyLedger:
                 yield db
         except sqlite3.DatabaseError as error:
             raise GpuError(f"cannot read the ledger: {error}. Check its disk") from None
+
+
+def _gave_up(db: Database, start: float, end: float) -> dict[UsageKey, GaveUp]:
+    found: dict[UsageKey, GaveUp] = {}
+    for account, user, request, requests, longest_s in db.execute(GAVE_UP, [start, end]):
+        # Python reads the project, because SQLite cannot return a name that has bytes which are not text.
+        key = UsageKey(full_name(account, user), "", "", project_key(json.loads(request).get("project")))
+        others = found.get(key, GaveUp(0, 0))
+        found[key] = GaveUp(others.requests + requests, max(others.longest_s, longest_s))
+    return found
 
 
 def _contended_s(db: Database, start: float, end: float) -> float:

@@ -198,6 +198,7 @@ STATEMENTS = {  # by the name of the migration, in the order in which they run
             note TEXT,
             planned_at REAL NOT NULL
         )""",
+        *usage_schema.WITH_PROJECTS,
     ),
 }
 

@@ -1,4 +1,25 @@
-"""The migration that adds the totals for reports (the table `books`) and the documented views. Never edit it."""
+"""The migrations of the totals for reports (the table `books`) and of the documented views. Never edit them."""
+
+# `slot` counts quarters of an hour since 1970.
+_BOOKS = """CREATE TABLE books (
+        slot INTEGER NOT NULL,
+        party INTEGER NOT NULL REFERENCES parties (id),
+        held_ms INTEGER NOT NULL DEFAULT 0,
+        active_ms INTEGER NOT NULL DEFAULT 0,
+        idle_ms INTEGER NOT NULL DEFAULT 0,
+        unleased_ms INTEGER NOT NULL DEFAULT 0,
+        seen_ms INTEGER NOT NULL DEFAULT 0,
+        joules INTEGER NOT NULL DEFAULT 0,
+        starts INTEGER NOT NULL DEFAULT 0,
+        waited_ms INTEGER NOT NULL DEFAULT 0,
+        longest_wait_ms INTEGER NOT NULL DEFAULT 0,
+        PRIMARY KEY (slot, party)
+    ) WITHOUT ROWID"""
+_USE_BY_DAY = """CREATE VIEW use_by_day AS SELECT
+        date(since, 'localtime') AS day, user, node, model, sum(held_h) AS held_h, sum(active_h) AS active_h,
+        sum(idle_h) AS idle_h, sum(unleased_h) AS unleased_h, sum(available_h) AS available_h,
+        sum(energy_kwh) AS energy_kwh, sum(starts) AS starts, sum(waited_h) AS waited_h
+        FROM use_by_quarter_hour GROUP BY day, user, node, model"""
 
 STATEMENTS = (
     "ALTER TABLE usage ADD COLUMN model TEXT",
@@ -15,21 +36,7 @@ STATEMENTS = (
         id INTEGER PRIMARY KEY, owner TEXT NOT NULL, node TEXT NOT NULL, model TEXT NOT NULL,
         UNIQUE (owner, node, model)
     )""",
-    # `slot` counts quarters of an hour since 1970.
-    """CREATE TABLE books (
-        slot INTEGER NOT NULL,
-        party INTEGER NOT NULL REFERENCES parties (id),
-        held_ms INTEGER NOT NULL DEFAULT 0,
-        active_ms INTEGER NOT NULL DEFAULT 0,
-        idle_ms INTEGER NOT NULL DEFAULT 0,
-        unleased_ms INTEGER NOT NULL DEFAULT 0,
-        seen_ms INTEGER NOT NULL DEFAULT 0,
-        joules INTEGER NOT NULL DEFAULT 0,
-        starts INTEGER NOT NULL DEFAULT 0,
-        waited_ms INTEGER NOT NULL DEFAULT 0,
-        longest_wait_ms INTEGER NOT NULL DEFAULT 0,
-        PRIMARY KEY (slot, party)
-    ) WITHOUT ROWID""",
+    _BOOKS,
     """CREATE TABLE footprints (
         day INTEGER, owner TEXT, name TEXT, gpus INTEGER, share_mib INTEGER, total_mib INTEGER,
         seconds REAL NOT NULL, peak_mib INTEGER NOT NULL, gpus_used INTEGER NOT NULL,
@@ -67,11 +74,7 @@ STATEMENTS = (
         unleased_ms / 3.6e6 AS unleased_h, seen_ms / 3.6e6 AS available_h, joules / 3.6e6 AS energy_kwh,
         starts, waited_ms / 3.6e6 AS waited_h
         FROM books JOIN parties ON id = party""",
-    """CREATE VIEW use_by_day AS SELECT
-        date(since, 'localtime') AS day, user, node, model, sum(held_h) AS held_h, sum(active_h) AS active_h,
-        sum(idle_h) AS idle_h, sum(unleased_h) AS unleased_h, sum(available_h) AS available_h,
-        sum(energy_kwh) AS energy_kwh, sum(starts) AS starts, sum(waited_h) AS waited_h
-        FROM use_by_quarter_hour GROUP BY day, user, node, model""",
+    _USE_BY_DAY,
     """CREATE VIEW past_leases AS SELECT
         coalesce(sweep || '.' || member, id || '') AS id, account, user, json_extract(request, '$.kind') AS kind,
         json_extract(request, '$.name') AS name, json_extract(request, '$.note') AS note, state, exit_code, reason,
@@ -81,4 +84,36 @@ STATEMENTS = (
         (SELECT total(gpus * (usage.ended_at - usage.started_at)) / 3600 FROM usage WHERE lease_id = leases.id)
             AS held_h
         FROM leases WHERE ended_at IS NOT NULL""",
+)
+
+# SQLite cannot change a table's UNIQUE, so `parties` is made again. So is `books`: dropping a table that it refers to
+# would read all of it once for each party.
+WITH_PROJECTS = (
+    "ALTER TABLE usage ADD COLUMN project TEXT",
+    "DROP VIEW use_by_day",
+    "DROP VIEW use_by_quarter_hour",
+    "ALTER TABLE books RENAME TO old_books",
+    "ALTER TABLE parties RENAME TO old_parties",
+    """CREATE TABLE parties (
+        id INTEGER PRIMARY KEY, owner TEXT NOT NULL, node TEXT NOT NULL, model TEXT NOT NULL, project TEXT NOT NULL,
+        UNIQUE (owner, node, model, project)
+    )""",
+    _BOOKS,
+    "INSERT INTO parties SELECT *, '' FROM old_parties",
+    "INSERT INTO books SELECT * FROM old_books",
+    "DROP TABLE old_books",
+    "DROP TABLE old_parties",
+    """CREATE VIEW use_by_quarter_hour AS SELECT
+        datetime(slot * 900, 'unixepoch') AS since, nullif(owner, '') AS user, node, model,
+        sum(held_ms) / 3.6e6 AS held_h, sum(active_ms) / 3.6e6 AS active_h, sum(idle_ms) / 3.6e6 AS idle_h,
+        sum(unleased_ms) / 3.6e6 AS unleased_h, sum(seen_ms) / 3.6e6 AS available_h,
+        sum(joules) / 3.6e6 AS energy_kwh, sum(starts) AS starts, sum(waited_ms) / 3.6e6 AS waited_h
+        FROM books JOIN parties ON id = party GROUP BY slot, owner, node, model""",
+    _USE_BY_DAY,
+    """CREATE VIEW use_by_project AS SELECT
+        date(slot * 900, 'unixepoch', 'localtime') AS day, owner AS user, nullif(project, '') AS project,
+        sum(held_ms) / 3.6e6 AS held_h, sum(active_ms) / 3.6e6 AS active_h, sum(idle_ms) / 3.6e6 AS idle_h,
+        sum(unleased_ms) / 3.6e6 AS unleased_h, sum(joules) / 3.6e6 AS energy_kwh,
+        sum(starts) AS starts, sum(waited_ms) / 3.6e6 AS waited_h
+        FROM books JOIN parties ON id = party WHERE owner != '' GROUP BY day, owner, project""",
 )

@@ -31,6 +31,7 @@ class Span:
     attempt: int | None = None
     node: str | None = None
     model: str | None = None
+    project: str | None = None
 
     def within(self, start: float, end: float) -> Self:
         first = max(self.started_at, start)

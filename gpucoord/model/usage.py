@@ -5,16 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from gpucoord.common.strings import printable
 from gpucoord.common.units import MINUTE
 
 SLOT_S = 15 * MINUTE
 NOBODY, UNKNOWN = "", "(unknown)"
+NO_GROUP, NO_PROJECT = "(no group)", "(no project)"
 
 
 class UsageKey(NamedTuple):
     owner: str  # NOBODY for a GPU that has no lease and no work on it
     node: str
     model: str
+    project: str = ""  # empty for a lease that has none, and for work without a lease
 
 
 @dataclass(slots=True)
@@ -58,7 +61,7 @@ class Footprint(NamedTuple):
 
 
 class GaveUp(NamedTuple):
-    """One person's requests that waited, and ended without having started."""
+    """One person's requests in one project that waited, and ended without having started."""
 
     requests: int
     longest_s: float
@@ -72,7 +75,12 @@ class PeriodUsage:
     contended_s: float
     trespasses: int
     covered_s: float  # how much of the period the ledger covers
-    gave_up: dict[str, GaveUp] = field(default_factory=dict)  # by owner
+    gave_up: dict[UsageKey, GaveUp] = field(default_factory=dict)  # These keys have no node and no model.
+
+
+def project_key(project: str | None) -> str:
+    """Return the project as the ledger stores it. A folder's name can have bytes that are not text."""
+    return printable(project or "").strip()
 
 
 def slot_of(moment: float) -> int:

@@ -12,7 +12,7 @@ from gpucoord.common.units import MINUTE
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState, Snapshot
-from gpucoord.model.usage import NOBODY, UNKNOWN, Figures, Footprint, JobShape, UsageKey, slices
+from gpucoord.model.usage import NOBODY, UNKNOWN, Figures, Footprint, JobShape, UsageKey, project_key, slices
 from gpucoord.resources import gpu_shares
 from gpucoord.resources.trespass import account_of
 
@@ -58,7 +58,7 @@ def sample_figures(snapshot: Snapshot, seconds: float, now: float) -> Iterator[t
             is_active, time = _is_active(lease, gpu, theirs, node, now), seconds * lease.gpu_fraction
             share = Figures(active=time * (is_active is True), idle=time * (is_active is False))
             share.joules = joules * lease.gpu_fraction / leased
-            yield UsageKey(lease.owner, *where), share
+            yield UsageKey(lease.owner, *where, project_key(lease.request.project)), share
         users = [] if theirs or gpu.state is not GpuState.UNLEASED else _accounts(gpu, node)
         for user in users:
             time = seconds * gpu_shares.size_of(gpu, node)

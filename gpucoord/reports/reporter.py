@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -17,7 +18,7 @@ from gpucoord.model.messages import Event, Message
 from gpucoord.model.usage import SLOT_S, Figures, slot_of
 from gpucoord.notifications.notifier import Notifier
 from gpucoord.reports.meter import Meter
-from gpucoord.reports.summary import digest, hours, summarize
+from gpucoord.reports.summary import digest, hours, summarize, within_held
 
 DIGEST, DIGEST_HOUR = "digest", 9
 LOOK_EVERY_S = 60
@@ -46,11 +47,12 @@ class Reporter:
         summary = await asyncio.to_thread(summarize, usage, by, self.config.settings, gpus)
         marks = sorted({slots.start, *(slot_of(edge) for edge in edges if start < edge < end)})
         steps = [
-            _step(first, [usage.timeline[slot] for slot in range(first, last) if slot in usage.timeline])
+            _step(first, {slot: usage.timeline[slot] for slot in range(first, last) if slot in usage.timeline}, end)
             for first, last in zip(marks, [*marks[1:], min(slots.stop, slot_of(now) + 1)], strict=True)
         ]
         first, last, waiting = iso(start), iso(max(start, end)), self._still_waiting(end, now)
-        return Report(since=first, until=last, **summary, timeline=steps, still_waiting=waiting)
+        recorded = _recorded_h(usage.timeline, end)
+        return Report(since=first, until=last, **summary, recorded_h=recorded, timeline=steps, still_waiting=waiting)
 
     def _still_waiting(self, end: float, now: float) -> StillWaiting | None:
         """Count the requests that joined the queue before `end` and have never started. A sweep counts once."""
@@ -84,12 +86,23 @@ class Reporter:
         self.ledger.log_event(None, DIGEST, week, now, self.notifier.address(message, now) if summary["rows"] else ())
 
 
-def _step(first: int, slots: list[Figures]) -> TimelineStep:
-    held = hours(sum(each.held for each in slots))
+def _recorded_h(slots: Iterable[int], end: float) -> float:
+    return hours(sum(max(0, min(SLOT_S, end - slot * SLOT_S)) for slot in slots))
+
+
+def _step(first: int, slots: dict[int, Figures], end: float) -> TimelineStep:
+    total = Figures()
+    for each in slots.values():
+        total.add(each)
+    total = within_held(total)
     return {
         "since": iso(first * SLOT_S),
-        "held_h": held,
-        "active_h": min(held, hours(sum(each.active for each in slots))),
-        "unleased_h": hours(sum(each.unleased for each in slots)),
-        "available_h": hours(sum(each.seen for each in slots)),
+        "held_h": hours(total.held),
+        "active_h": hours(total.active),
+        "unleased_h": hours(total.unleased),
+        "available_h": hours(total.seen),
+        "idle_h": hours(total.idle),
+        "recorded_h": _recorded_h(slots, end),
+        "starts": round(total.starts),
+        "mean_wait_h": hours(total.waited / total.starts) if total.starts else None,
     }

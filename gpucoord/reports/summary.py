@@ -2,17 +2,29 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from gpucoord.api.reports import Outgrowing, ReportRow, SizeTip, Summary, Totals
 from gpucoord.common.strings import count, names_of
 from gpucoord.common.units import DAY, HOUR, MINUTE, format_size
 from gpucoord.model.settings import Prices, Settings
-from gpucoord.model.usage import NOBODY, UNKNOWN, Figures, Footprint, GaveUp, JobShape, PeriodUsage, UsageKey
+from gpucoord.model.usage import (
+    NO_GROUP,
+    NO_PROJECT,
+    NOBODY,
+    UNKNOWN,
+    Figures,
+    Footprint,
+    GaveUp,
+    JobShape,
+    PeriodUsage,
+    UsageKey,
+)
 from gpucoord.resources.gpu_types import MIG, is_of_type
 
-GROUPINGS = ("user", "group", "node", "model")
+GROUPINGS = ("user", "group", "project", "node", "model")
+OF_PEOPLE = GROUPINGS[:3]  # Every report has the rows of these.
 JOULES_IN_KWH = 3.6e6
 LEAST_EVIDENCE_S, HEADROOM, MOST_TIPS = 10 * MINUTE, 1.25, 5
 MANY_GPUS, MANY_PEOPLE, OFTEN_CONTENDED, TRESPASSES_A_WEEK = 16, 8, 0.25, 3
@@ -21,56 +33,72 @@ WEEK_S = 7 * DAY
 
 def summarize(usage: PeriodUsage, by: str, settings: Settings, gpus: int) -> Summary:
     """`gpus` is how many GPUs the cluster has now."""
-    by_key = {key: _within_held(figures) for key, figures in usage.by_key.items()}
-    rows: dict[str, list[UsageKey]] = defaultdict(list)
-    for key in by_key:
-        for name in _row_names(key, by, settings):
-            rows[name].append(key)
-    gave_up: dict[str, list[GaveUp]] = defaultdict(list)
-    if by in ("user", "group"):  # A request that never started has no node and no model.
-        for owner, requests in usage.gave_up.items():
-            for name in _row_names(UsageKey(owner, "", ""), by, settings):
-                gave_up[name].append(requests)
+    by_key = {key: within_held(figures) for key, figures in usage.by_key.items()}
     prices = settings.prices
-    table = [ReportRow(name=name, **_totals(rows[name], by_key, gave_up[name], prices)) for name in {*rows, *gave_up}]
+    tables = {each: _rows(by_key, usage.gave_up, each, settings) for each in (*OF_PEOPLE, by)}
     people = {key.owner for key, each in by_key.items() if each.held or each.unleased} - {UNKNOWN}
     return {
         "by": by,
         "currency": prices.currency,
-        "rows": sorted(table, key=lambda row: (-row["held_h"] - row["unleased_h"], row["name"])),
+        "rows": tables[by],
         "total": _totals(by_key, by_key, list(usage.gave_up.values()), prices),
         "available_h": hours(sum(each.seen for each in by_key.values())),
         "contended_h": hours(usage.contended_s),
         "trespasses": usage.trespasses,
         "right_sizing": _tips(usage.footprints),
         "outgrowing": _outgrowing(usage, gpus, len(people)),
+        "rows_by": {each: tables[each] for each in OF_PEOPLE},
+        "unpriced_h": hours(_unpriced_s(by_key, by_key, prices)),
     }
+
+
+def _rows(
+    by_key: dict[UsageKey, Figures], gave_up: dict[UsageKey, GaveUp], by: str, settings: Settings
+) -> list[ReportRow]:
+    keys: dict[str, list[UsageKey]] = defaultdict(list)
+    for key in by_key:
+        for name in _row_names(key, by, settings):
+            keys[name].append(key)
+    waits: dict[str, list[GaveUp]] = defaultdict(list)
+    if by in OF_PEOPLE:  # A request that never started has no node and no model.
+        for key, requests in gave_up.items():
+            for name in _row_names(key, by, settings):
+                waits[name].append(requests)
+    rows = [ReportRow(name=it, **_totals(keys[it], by_key, waits[it], settings.prices)) for it in {*keys, *waits}]
+    return sorted(rows, key=lambda row: (-row["held_h"] - row["unleased_h"], row["name"]))
 
 
 def _row_names(key: UsageKey, by: str, settings: Settings) -> list[str]:
     """Return the rows that these figures count in. A person in two groups counts in both."""
     if by in ("node", "model"):
         return [getattr(key, by) or UNKNOWN]
-    if key.owner == NOBODY or by == "user":
-        return [] if key.owner == NOBODY else [key.owner]  # An empty GPU counts only in the total.
+    if key.owner == NOBODY:  # An empty GPU counts only in the total.
+        return []
+    if by != "group":
+        return [key.owner if by == "user" else key.project or NO_PROJECT]
     names = set(names_of(key.owner))
-    return [name for name, group in settings.quotas.groups.items() if names & set(group.members)] or ["(no group)"]
+    return [name for name, group in settings.quotas.groups.items() if names & set(group.members)] or [NO_GROUP]
 
 
-def _within_held(figures: Figures) -> Figures:
+def within_held(figures: Figures) -> Figures:
     """Scale active and idle time down to the held time, which is exact. Samples can exceed it for short jobs."""
     sampled = figures.active + figures.idle
     scale = figures.held / sampled if sampled > figures.held else 1
     return replace(figures, active=figures.active * scale, idle=figures.idle * scale)
 
 
-def _totals(some: Iterable[UsageKey], by_key: dict[UsageKey, Figures], gave_up: list[GaveUp], prices: Prices) -> Totals:
+def _totals(
+    some: Collection[UsageKey], by_key: dict[UsageKey, Figures], gave_up: list[GaveUp], prices: Prices
+) -> Totals:
     total, cost = Figures(), 0.0
     for key in some:
         figures = by_key[key]
         total.add(figures)
-        cost += (figures.held + figures.unleased) / HOUR * _price(key.model, prices)
+        cost += (figures.held + figures.unleased) / HOUR * (_price(key.model, prices) or 0)
         cost += figures.joules / JOULES_IN_KWH * (prices.kwh or 0)
+    # Work for which no price applies has an unknown cost, and is not free.
+    has_prices = prices.gpu_hour and not _unpriced_s(some, by_key, prices)
+    is_cost_known = cost or has_prices or ((prices.gpu_hour or prices.kwh) and not total.held + total.unleased)
     return {
         "held_h": hours(total.held),
         "active_h": hours(total.active),
@@ -81,17 +109,23 @@ def _totals(some: Iterable[UsageKey], by_key: dict[UsageKey, Figures], gave_up: 
         "mean_wait_h": hours(total.waited / total.starts) if total.starts else None,
         "max_wait_h": hours(total.longest_wait) if total.starts else None,
         "energy_kwh": round(total.joules / JOULES_IN_KWH, 6) if total.joules else None,
-        "cost": round(cost, 4) if prices.gpu_hour or prices.kwh else None,
+        "cost": round(cost, 4) if is_cost_known else None,
         "gave_up": sum(each.requests for each in gave_up),
         "max_gave_up_wait_h": hours(max(each.longest_s for each in gave_up)) if gave_up else None,
     }
 
 
-def _price(model: str, prices: Prices) -> float:
+def _price(model: str, prices: Prices) -> float | None:
     """Return the price of a GPU-hour. A MIG instance counts as a part of its GPU, so it has that GPU's price."""
     whole = model.partition(MIG)[0]
     found = (price for name, price in prices.gpu_hour.items() if name != "other" and is_of_type(whole, name))
-    return next(found, prices.gpu_hour.get("other", 0))
+    return next(found, prices.gpu_hour.get("other"))
+
+
+def _unpriced_s(some: Collection[UsageKey], by_key: dict[UsageKey, Figures], prices: Prices) -> float:
+    """Return the GPU-seconds on the models that `gpu_hour` leaves out."""
+    unpriced = (by_key[key] for key in some if prices.gpu_hour and _price(key.model, prices) is None)
+    return sum(each.held + each.unleased for each in unpriced)
 
 
 def hours(seconds: float) -> float:

@@ -214,5 +214,49 @@ CREATE TABLE maintenance (
             note TEXT,
             planned_at REAL NOT NULL
         );
+ALTER TABLE usage ADD COLUMN project TEXT;
+DROP VIEW use_by_day;
+DROP VIEW use_by_quarter_hour;
+ALTER TABLE books RENAME TO old_books;
+ALTER TABLE parties RENAME TO old_parties;
+CREATE TABLE parties (
+        id INTEGER PRIMARY KEY, owner TEXT NOT NULL, node TEXT NOT NULL, model TEXT NOT NULL, project TEXT NOT NULL,
+        UNIQUE (owner, node, model, project)
+    );
+CREATE TABLE books (
+        slot INTEGER NOT NULL,
+        party INTEGER NOT NULL REFERENCES parties (id),
+        held_ms INTEGER NOT NULL DEFAULT 0,
+        active_ms INTEGER NOT NULL DEFAULT 0,
+        idle_ms INTEGER NOT NULL DEFAULT 0,
+        unleased_ms INTEGER NOT NULL DEFAULT 0,
+        seen_ms INTEGER NOT NULL DEFAULT 0,
+        joules INTEGER NOT NULL DEFAULT 0,
+        starts INTEGER NOT NULL DEFAULT 0,
+        waited_ms INTEGER NOT NULL DEFAULT 0,
+        longest_wait_ms INTEGER NOT NULL DEFAULT 0,
+        PRIMARY KEY (slot, party)
+    ) WITHOUT ROWID;
+INSERT INTO parties SELECT *, '' FROM old_parties;
+INSERT INTO books SELECT * FROM old_books;
+DROP TABLE old_books;
+DROP TABLE old_parties;
+CREATE VIEW use_by_quarter_hour AS SELECT
+        datetime(slot * 900, 'unixepoch') AS since, nullif(owner, '') AS user, node, model,
+        sum(held_ms) / 3.6e6 AS held_h, sum(active_ms) / 3.6e6 AS active_h, sum(idle_ms) / 3.6e6 AS idle_h,
+        sum(unleased_ms) / 3.6e6 AS unleased_h, sum(seen_ms) / 3.6e6 AS available_h,
+        sum(joules) / 3.6e6 AS energy_kwh, sum(starts) AS starts, sum(waited_ms) / 3.6e6 AS waited_h
+        FROM books JOIN parties ON id = party GROUP BY slot, owner, node, model;
+CREATE VIEW use_by_day AS SELECT
+        date(since, 'localtime') AS day, user, node, model, sum(held_h) AS held_h, sum(active_h) AS active_h,
+        sum(idle_h) AS idle_h, sum(unleased_h) AS unleased_h, sum(available_h) AS available_h,
+        sum(energy_kwh) AS energy_kwh, sum(starts) AS starts, sum(waited_h) AS waited_h
+        FROM use_by_quarter_hour GROUP BY day, user, node, model;
+CREATE VIEW use_by_project AS SELECT
+        date(slot * 900, 'unixepoch', 'localtime') AS day, owner AS user, nullif(project, '') AS project,
+        sum(held_ms) / 3.6e6 AS held_h, sum(active_ms) / 3.6e6 AS active_h, sum(idle_ms) / 3.6e6 AS idle_h,
+        sum(unleased_ms) / 3.6e6 AS unleased_h, sum(joules) / 3.6e6 AS energy_kwh,
+        sum(starts) AS starts, sum(waited_ms) / 3.6e6 AS waited_h
+        FROM books JOIN parties ON id = party WHERE owner != '' GROUP BY day, owner, project;
 DELETE FROM "sqlite_sequence";
 COMMIT;
