@@ -14,7 +14,8 @@ EXAMPLES = '7d (ago), 2027-03-01, "2027-03-01 14:00", today or yesterday'
 def add_flags(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--since", metavar="WHEN", help=f"Begin at this time: {EXAMPLES}. The default is {default}.")
     parser.add_argument("--until", metavar="WHEN", help="End just before this time. The default is now.")
-    parser.add_argument("--month", metavar="YYYY-MM", help="Take this month, in place of --since and --until.")
+    about = "Take this month, in place of --since and --until. You can also write `last` or `this`."
+    parser.add_argument("--month", metavar="YYYY-MM", help=about)
 
 
 def read(args: argparse.Namespace) -> tuple[float | None, float | None]:
@@ -25,10 +26,25 @@ def read(args: argparse.Namespace) -> tuple[float | None, float | None]:
         return since, until
     if args.since or args.until:
         raise BadRequest("--month is a whole period: leave out --since and --until")
-    if not re.fullmatch(r"(19[89]|2[0-9][0-9])[0-9]-(0?[1-9]|1[0-2])", args.month):
-        raise BadRequest(f"--month {args.month!r} is not a month: write it like 2027-03")
-    year, month = map(int, args.month.split("-"))
-    return datetime(year, month, 1).timestamp(), datetime(year + month // 12, month % 12 + 1, 1).timestamp()
+    if (word := args.month.strip().lower()) in ("last", "this"):
+        today = datetime.now()
+        return _month(today.year, today.month - (word == "last"))
+    if not re.fullmatch(r"(19[89]|2[0-9][0-9])[0-9]-(0?[1-9]|1[0-2])", word):
+        raise BadRequest(f"--month {args.month!r} is not a month: write it like 2027-03, or write last or this")
+    return _month(*map(int, word.split("-")))
+
+
+def before(since: float, until: float, is_month: bool) -> tuple[float, float] | None:
+    """Return the period that ends at `since`. It is the month before, or is as long as the given one."""
+    first = datetime.fromtimestamp(since)
+    start, end = _month(first.year, first.month - 1) if is_month else (max(0, 2 * since - until), since)
+    return (start, end) if start < end else None
+
+
+def _month(year: int, month: int) -> tuple[float, float]:
+    """Month 0 is December of the year before."""
+    start, end = (datetime(year + each // 12, each % 12 + 1, 1).timestamp() for each in (month - 1, month))
+    return start, end
 
 
 def edges(since: float, until: float) -> list[float]:

@@ -32,7 +32,7 @@ PRINT_TOPOLOGY = '[ "$1" != topo ] || { cat "$GPUCOORD_LAB/${HOSTNAME:-$(uname -
 
 class LabNode:
     def __init__(self, lab: "Lab", name: str, gpus: int, model: str, memory_mib: int) -> None:
-        self.name, self._lab = name, lab
+        self.name, self.model, self._lab = name, model, lab
         self.folder = lab.root / name
         self.driver, self.home = self.folder / "driver", self.folder / "home"
         (self.driver / "procs").mkdir(parents=True)

@@ -25,8 +25,8 @@ def skip_without_namespaces(*become):
         pytest.skip("this machine forbids the namespaces that the demo's laptop needs")
 
 
-def play_tour(*launcher):
-    command = [*launcher, sys.executable, "-m", "gpucoord", "demo", "--tour"]
+def play_tour(*launcher, flags=()):
+    command = [*launcher, sys.executable, "-m", "gpucoord", "demo", "--tour", *flags]
     demo = subprocess.run(command, env=ENV, capture_output=True, text=True)
     assert (demo.returncode, demo.stderr) == (0, ""), demo.stdout
     lab_root = re.search(r"/tmp/gpulab-\w+", demo.stdout)[0]
@@ -45,20 +45,25 @@ def as_ordinary_user(installation):
 
 def test_the_tour_brings_a_result_back_and_an_edit_leaves_the_waiting_job_alone(sshd):
     skip_without_namespaces()
+    output = play_tour()
+    past = int(re.search(r"\$ gpu wait (\d+)", output)[1]) - 4  # The simulated team's leases come first.
     in_order = [
+        "GPU-hours by project: ",
+        "one more node of 4 GPUs",
+        "report.html. Open it",
         "laptop$ gpu run",
         "the project travels to",
-        "job 5 trained with learning rate 0.1",
-        "lease 7 waits",
+        f"job {past + 5} trained with learning rate 0.1",
+        f"lease {past + 7} waits",
         "LEARNING_RATE = 0.5",
-        "job 7 trained with learning rate 0.1",
+        f"job {past + 7} trained with learning rate 0.1",
     ]
-    output = play_tour()
     assert re.search(".*".join(map(re.escape, in_order)), output, re.DOTALL), output
 
 
 def test_where_namespaces_are_forbidden_the_tour_says_so_and_plays_the_rest(installation, sshd):
-    output = play_tour("setpriv", "--bounding-set=-sys_admin")  # This is what root may do in a container.
+    # This is what root may do in a container.
+    output = play_tour("setpriv", "--bounding-set=-sys_admin", flags=["--alone"])
     assert "so there is no laptop" in output
     assert ("training on node02" in output, "laptop$" in output) == (True, False)
 
@@ -75,7 +80,7 @@ def test_without_git_the_laptop_has_a_plain_directory_that_no_node_sees(sshd, tm
             env = lab.user_env("node01")
             return subprocess.run(words, env=env, cwd=lab.project, capture_output=True, text=True).stdout
 
-        assert tour.set_up(lab)
+        assert tour.set_up(lab).has_laptop
         assert output_of("laptop", "-c", "ls -A") == "simulated_gpu.py\ntrain.py\n"
         files = f"find {lab.project} {lab.root}/laptop/home -type f"
         seen = {name: output_of("ssh", name, f"{files}; echo end") for name in lab.nodes}

@@ -1,5 +1,6 @@
 """`gpu report` and the metrics, from a real coordinator."""
 
+import csv
 import json
 import sys
 
@@ -13,8 +14,9 @@ HOSTILE = 'a"b\\c\nd} 1'
 def test_a_report_has_what_was_really_held_and_used_and_what_a_node_would_do(lab):
     lab.boot(n1=2).serve(more='[prices]\ngpu_hour = 3600\ncurrency = "EUR"')
     lab.work_by_hand("n1", 1)
+    lab.run("git", "init", "-q")
     first = lab.detach("run", "--", "python", "train.py", "600", env={"GPU_USER": "kim"})
-    second = lab.detach("run", "true")
+    second = lab.detach("run", "--project", "<b>thesis", "true")
     eventually(lambda: lab.json("report")["total"]["active_h"] * 3600 > 3)
     lab.gpu("release", first, env={"GPU_USER": "kim"})
     lab.gpu("wait", second)
@@ -30,9 +32,21 @@ def test_a_report_has_what_was_really_held_and_used_and_what_a_node_would_do(lab
     for flags in (["--since", "soon"], ["--since", "1h", "--until", "2h"], ["--month", "2999-01"], ["--month", "3"]):
         lab.gpu("report", *flags, code=2)
 
+    retries = [lab.detach("retry", second), lab.detach("retry", second, "--without", "project")]
+    others = [lab.detach("run", "--project", "", "true")]
+    others += [lab.gpu("sbatch", "--parsable", "--project=batch", "--wrap", "true").stdout.strip()]
+    lab.gpu("wait", *retries, *others)
+    past = {row["id"]: row["project"] for row in csv.DictReader(lab.gpu("history", "--csv").stdout.splitlines())}
+    assert [past[each] for each in (first, *retries, *others)] == ["project", "<b>thesis", "", "", "batch"]
+    by_project = {row["name"]: row["starts"] for row in lab.json("report", "--by", "project")["rows"]}
+    assert by_project == {"project": 1, "<b>thesis": 2, "batch": 1, "(no project)": 2}
+    lab.gpu("report", "--html", "page.html")
+    assert "<bdi>&lt;b&gt;thesis</bdi>" in (lab.project / "page.html").read_text()
+    assert "There is no record" in lab.gpu("report", "--month", "2020-02", "--html", "-").stdout
+
     lab.gpu("backup", "copy.db")
     rows = json.loads(lab.run(sys.executable, "-m", "sqlite_utils", "rows", "copy.db", "past_leases").stdout)
-    assert sorted(row["state"] for row in rows) == ["completed", "released"]
+    assert sorted(row["state"] for row in rows) == [*["completed"] * 5, "released"]
 
 
 def test_metrics_parse_keep_text_as_text_and_say_when_the_coordinator_is_down(cluster):

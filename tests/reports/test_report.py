@@ -1,6 +1,7 @@
 """Reports against sums that were worked out by hand."""
 
 import asyncio
+import contextlib
 import sqlite3
 from argparse import Namespace
 from dataclasses import replace
@@ -23,7 +24,7 @@ from gpucoord.model.reading import GpuReading, Process
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import NodeSpec, Policy, Settings
 from gpucoord.model.snapshot import Access, NodeState, Snapshot
-from gpucoord.model.usage import PeriodUsage
+from gpucoord.model.usage import Figures, PeriodUsage, UsageKey
 from gpucoord.reports.meter import Meter, sample_figures
 from gpucoord.reports.reporter import Reporter
 from gpucoord.reports.summary import summarize
@@ -49,8 +50,8 @@ command = "true"
 """
 # In hours from that Sunday's start: asked, began, ended. Then its GPUs, when the first of them computes, and flags.
 LEASES = [
-    ("ann", -3, -2, 4, "a0 a1", (-2, 3), {"name": "=train"}),
-    ("bob", 1, 5, 30, "b0", (5, 9), {"name": "serve"}),
+    ("ann", -3, -2, 4, "a0 a1", (-2, 3), {"name": "=train", "project": "caf\udce9"}),
+    ("bob", 1, 5, 30, "b0", (5, 9), {"name": "serve", "project": "chat"}),
     ("kim", 6, 8, 12, "a0", (8, 12), {"share_mib": 20 * 1024}),
 ]
 B_IS_UNREACHABLE, JOE_WORKS_ON_A1, CONTENDED = (10, 13), (20, 22), (-1, 5)
@@ -143,19 +144,29 @@ def test_totals_are_the_sums_worked_out_by_hand(reports):
 
 
 def test_waits_that_led_to_no_start_are_shown_too(reports, desk):
-    gave_up = replace(queued(8, account="lee"), submitted_at=at(2)).end(State.EXPIRED, at(11), "gave up")
+    gave_up = replace(queued(8, account="lee", project="caf\udce9"), submitted_at=at(2)).end(
+        State.EXPIRED, at(11), "gave up"
+    )
     booking = replace(queued(9, kind=Kind.SHELL, start_at=at(40), time_s=HOUR), submitted_at=at(2))
     leases = gave_up, booking.end(State.RELEASED, at(20), None), replace(queued(10), submitted_at=at(16))
     desk.ledger.commit([Change(lease, "submitted") for lease in leases], at(20))
     summary = sunday(reports, "user") | {"one_more_node": None}
     waits = columns(summary, "gave_up", "max_gave_up_wait_h")
     assert (waits["lee"], waits["ann"]) == ((1, 9), (0, None))
+    assert [row["name"] for row in summary["rows_by"]["project"] if row["gave_up"]] == ["caf?"]
     assert summary["still_waiting"] == {"requests": 1, "max_wait_h": 10}
     assert "1 request gave up without starting, after 9h at most" in " ".join(report_board.draw(summary))
 
 
 def test_every_grouping_adds_up(reports):
     assert columns(sunday(reports, "group"), "held_h") == {"vision": (26,), "(no group)": (1,)}
+    by_project = sunday(reports, "project")
+    assert columns(by_project, "held_h", "active_h", "unleased_h", "starts") == {
+        "chat": (18, 4, 0, 1),  # It is still running.
+        "caf?": (8, 3, 0, 0),
+        "(no project)": (1, 1, 2, 1),
+    }
+    assert by_project["rows_by"] == {by: sunday(reports, by)["rows"] for by in ("user", "group", "project")}
     assert columns(sunday(reports, "node"), "held_h", "energy_kwh") == {"b": (18, 2.0), "a": (9, 4.6)}
     assert columns(sunday(reports, "model"), "cost") == {"NVIDIA H100": (37,), "NVIDIA A100": (13.3,)}
 
@@ -176,6 +187,8 @@ def test_the_views_agree_with_the_report(reports, tmp_path):
         "SELECT user, sum(held_h) FROM use_by_day WHERE day = '2027-03-28' AND held_h GROUP BY 1"
     ).fetchall()
     assert day == [("ann", 8), ("kim", 1)]
+    by_project = "SELECT project, user, held_h FROM use_by_project WHERE day = '2027-03-28' AND held_h ORDER BY 2"
+    assert db.execute(by_project).fetchall() == [("caf?", "ann", 8), (None, "kim", 1)]
     assert db.execute("SELECT id, gpus, held_h FROM past_leases ORDER BY 1").fetchall() == [
         ("1", "a:0 a:1", 12),
         ("3", "a:0", 1),
@@ -215,6 +228,24 @@ def test_an_older_ledgers_leases_are_in_reports_with_their_activity_unknown(tmp_
     total, hours = summarize(usage, "user", parse(""), 1)["total"], (past.ended_at - past.started_at) / HOUR
     assert (total["held_h"], total["unknown_h"], total["starts"]) == (pytest.approx(hours, abs=1e-6),) * 2 + (1,)
     assert hours > 0
+
+
+def test_the_last_releases_ledger_keeps_its_totals_and_has_no_project(tmp_path):
+    restore(tmp_path / "old.db", "ledger-6.sql")
+    with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as db:
+        before = sorted(db.execute("SELECT * FROM use_by_quarter_hour"), key=str)
+    with open_database(tmp_path / "old.db", "here") as db:
+        assert sorted(db.execute("SELECT * FROM use_by_quarter_hour"), key=str) == before != []
+        assert db.execute("PRAGMA foreign_key_check").fetchall() == []
+        usage = ReadOnlyLedger(tmp_path / "old.db").period_usage(range(10**7), [], 2e9)
+    summary = summarize(usage, "project", parse(""), 1)
+    assert columns(summary, "held_h") == {"(no project)": (summary["total"]["held_h"],)}
+
+
+def test_hours_without_a_price_have_an_unknown_cost():
+    by_key = {UsageKey(name, name, model): Figures(held=HOUR) for name, model in MODELS.items()}
+    summary = summarize(PeriodUsage(by_key, {}, {}, 0, 0, DAY), "user", parse("[prices]\ngpu_hour = {h100 = 2}"), 2)
+    assert (columns(summary, "cost"), summary["unpriced_h"]) == ({"a": (None,), "b": (2,)}, 1)
 
 
 def test_work_by_hand_under_a_shared_login_is_one_persons_in_reports_and_in_fair_share():

@@ -5,14 +5,16 @@ from typing import cast
 
 from gpucoord.api.reports import FullReport, OneMoreNode, Report, ReportRow, TimelineStep, Totals
 from gpucoord.cli.output.terminal import Cell, clip, paint, screen_size, table, wrap
-from gpucoord.common.strings import count
+from gpucoord.common.strings import commas, count
 from gpucoord.common.units import DAY, HOUR, format_duration, rough
+from gpucoord.model.usage import NO_PROJECT
+from gpucoord.reports import figures
 from gpucoord.text import describe
 
 PARTS = {"active_h": ("█", "green"), "idle_h": ("▒", "yellow"), "unknown_h": ("?", "dim"), "unleased_h": ("░", "cyan")}
 HOURS = {"held_h": "HELD", "active_h": "ACTIVE", "idle_h": "IDLE", "unknown_h": "UNKNOWN", "unleased_h": "UNLEASED"}
 LEVELS = " ▁▂▃▄▅▆▇█"
-CHART_ROWS, LONGEST_BAR = 4, 50
+CHART_ROWS, LONGEST_BAR, PROJECTS_NAMED = 4, 50, 5
 
 
 def draw(report: FullReport) -> list[str]:
@@ -21,6 +23,7 @@ def draw(report: FullReport) -> list[str]:
     if not (report["total"]["held_h"] or report["total"]["unleased_h"]):
         return [*lines, *wrap(" ".join(["No GPU was held or used in this period.", *_without_a_start(report)]), "")]
     lines += [*_table(report), "", *_bars(report["rows"]), *_chart(report["timeline"]), "", *_facts(report)]
+    lines += _projects(report)
     if report["right_sizing"]:
         lines += ["", paint("Right-sizing", "bold")]
         for tip in report["right_sizing"]:
@@ -38,7 +41,7 @@ def _figure(row: Totals, key: str) -> float:
 
 
 def _number(value: float | None) -> str:
-    return "-" if not value else f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+    return figures.number(value) if value else "-"
 
 
 def _wait(hours: float | None) -> str:
@@ -88,8 +91,9 @@ def _chart(steps: list[TimelineStep]) -> list[str]:
 
 def _facts(report: Report) -> list[str]:
     total, facts = report["total"], []
-    if seen := report["available_h"]:
-        facts.append(f"Of {_number(seen)} GPU-hours seen, {total['active_h'] / seen:.0%} were leased and active.")
+    if (active := figures.busy_of_available(report)) is not None:
+        seen = _number(report["available_h"])
+        facts.append(f"Of {seen} GPU-hours seen, {figures.percent(active)} were leased and active.")
     if total["starts"]:
         waits = f"{_wait(total['mean_wait_h'])} on average, and {_wait(total['max_wait_h'])} at most"
         facts.append(f"{count(total['starts'], 'lease')} started, after waiting {waits}.")
@@ -98,7 +102,18 @@ def _facts(report: Report) -> list[str]:
     facts.append(f"GPUs were short for {short}." if report["contended_h"] else "GPUs were never short.")
     if report["trespasses"]:
         facts.append(f"Trespasses: {report['trespasses']}.")
+    if report["unpriced_h"]:
+        facts.append(f"The cost leaves out {_number(report['unpriced_h'])} GPU-hours, whose model has no price.")
     return wrap(" ".join(facts), "")
+
+
+def _projects(report: Report) -> list[str]:
+    rows = [row for row in report["rows_by"]["project"] if figures.used_h(row)]
+    if report["by"] == "project" or all(row["name"] == NO_PROJECT for row in rows):
+        return []
+    most = commas(f"{clip(row['name'], 24)} {_number(figures.used_h(row))}" for row in rows[:PROJECTS_NAMED])
+    rest = f", and {len(rows) - PROJECTS_NAMED} more (see --by project)" if len(rows) > PROJECTS_NAMED else ""
+    return wrap(f"GPU-hours by project: {most}{rest}.", "")
 
 
 def _without_a_start(report: Report) -> list[str]:

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import TextIO
 
 from gpucoord.common.strings import printable
@@ -14,6 +15,8 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
 
 def _cell(value: object) -> object:
     """Put a quote before text that begins like a formula, so that a spreadsheet does not run it."""
+    if isinstance(value, float):
+        return format(Decimal(repr(value)), "f")  # Python would write 8e-06, which some programs read as text.
     if not isinstance(value, str):
         return value
     text = printable(value)
