@@ -25,6 +25,7 @@ from gpucoord.slack_app.connection import Connection, Envelope, check_installed,
 from gpucoord.slack_app.link_codes import LinkCodes
 
 LOOK_EVERY_S = 1.0
+REPEAT_S = 10.0 * MINUTE
 MOST_WAITING = 200  # envelopes
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class SlackApp:
         self.board: Board | None = None
         self.workspace: str | None = None  # It is known once Slack has accepted the bot token.
         self.problem: str | None = None
+        self._refused_at: dict[tuple[str, str], float] = {}
         self._known: tuple[object, list[Hook]] = None, []
 
     @property
@@ -148,6 +150,11 @@ class SlackApp:
         if (lease := self._ledger.live.get(message.lease_id or 0)) and lease.owner == link.person:
             shown += buttons.for_lease(lease, now, is_asked=message.event is Event.IDLE)
         return await self.send(link, blocks.post(sentence, *shown))
+
+    def is_new_refusal(self, slack_id: str, what: str) -> bool:
+        now = time.monotonic()
+        self._refused_at = {key: at for key, at in self._refused_at.items() if now - at < REPEAT_S}
+        return self._refused_at.setdefault((slack_id, what), now) == now
 
     def forget_watch(self, link: Link) -> None:
         """Clear this watch, unless its owner has replaced it meanwhile."""

@@ -41,8 +41,8 @@ class Board:
 
     async def refresh(self, is_forced: bool) -> Answer:
         async with self._turn:
-            now = time.time()
-            headline, shown = overview(self._look(), now)
+            snapshot, now = await self._settled(), time.time()
+            headline, shown = overview(snapshot, now)
             if shown == self._shown and abs(now - self._shown_at) < REFRESH_S and not is_forced:
                 return {}
             note = f"As of {blocks.moment(now, format_moment(now))}. For your own leases, type `/gpu mine`."
@@ -51,6 +51,13 @@ class Board:
                 log.info("Slack's board: %s", problem or "it works again")
             self._shown, self._shown_at, self._problem = None if problem else shown, now, problem
             return answer
+
+    async def _settled(self) -> Snapshot:
+        """A reading from before a lease ended would show its work as having no lease, so the next is awaited."""
+        deadline = time.monotonic() + LOOK_EVERY_S
+        while any(node.outdated and not node.lagging for node in self._look().nodes) and time.monotonic() < deadline:
+            await asyncio.sleep(0.2)
+        return self._look()
 
     async def _show(self, post: blocks.Post) -> Answer:
         old = self._records.board

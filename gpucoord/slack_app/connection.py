@@ -72,6 +72,7 @@ class Connection:
         try:
             answer = await asyncio.wait_for(self._waiting[number], ANSWER_S)
         except TimeoutError:
+            self.has_ended = True  # The process hangs, so it is replaced.
             return {"error": "no connection: no answer"}
         finally:
             del self._waiting[number]

@@ -14,6 +14,7 @@ import os
 import queue
 import re
 import select
+import socket
 import sys
 import threading
 import time
@@ -28,6 +29,7 @@ STABLE_S = 10  # A connection that ends sooner counts as a failure, so that it i
 MOST_WAITING = 1000
 
 output: "queue.Queue[dict[str, Any]]" = queue.Queue(MOST_WAITING)
+is_alone = threading.Event()  # The coordinator has gone.
 
 
 def tell(line: dict[str, Any]) -> None:
@@ -100,7 +102,7 @@ class Slack:
     def listen(self) -> None:
         """Keep one connection open. The next is opened before the last is closed, as Slack advises."""
         last, failures = None, 0
-        while True:
+        while not is_alone.is_set():
             began, answer = time.monotonic(), dict[str, Any]()
             try:
                 client, is_ending = self._connect()
@@ -144,12 +146,16 @@ def wait_for_end(client: Any, is_ending: threading.Event) -> None:
     with contextlib.suppress(AttributeError, ValueError):  # It has been closed already.
         hang_up.register(client.current_session.sock.fileno(), select.POLLRDHUP)
     while client.is_connected() and not is_ending.is_set():
-        if hang_up.poll(500):
+        if hang_up.poll(500) or is_alone.is_set():
             time.sleep(0.1)  # for its last envelopes
+            with contextlib.suppress(AttributeError, OSError):  # This wakes the thread that reads it.
+                client.current_session.sock.shutdown(socket.SHUT_RDWR)
             client.disconnect()
 
 
 def acknowledge(client: Any, request: Any) -> None:
+    if is_alone.is_set():  # Slack then tells the person that it has failed.
+        return
     # An acknowledgement with no message also keeps Slack from showing the command to the channel.
     with contextlib.suppress(Exception):  # Slack may then send the envelope again, and a repeat is ignored.
         client.send_socket_mode_response({"envelope_id": request.envelope_id})
@@ -175,6 +181,7 @@ def main() -> None:
             threading.Thread(target=slack.listen, daemon=True).start()
         else:
             threading.Thread(target=answer, args=[line], daemon=True).start()
+    is_alone.set()
     if farewell:
         (thread := threading.Thread(target=slack.call, args=["chat.update", farewell], daemon=True)).start()
         thread.join(FAREWELL_S)

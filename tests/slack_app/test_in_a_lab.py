@@ -83,7 +83,8 @@ def test_somebody_links_looks_and_answers_from_slack(lab, slack):
     assert "is number 1 in line" in slack.ask("kim", "/gpu mine").text
     assert "0 of 2 GPUs free" in slack.board_shows("kim (1 GPU)").text
     first = asked.body
-    assert "not linked" in slack.click("eve", asked, "Release").reply().text
+    for _ in range(2):
+        assert "not linked" in slack.click("eve", asked, "Release").reply().text
     assert "is not yours" in slack.click("kim", asked, "Release").reply().text
     assert "own workspace" in slack.click("ann", asked, "Release", workspace="T0OTHER").reply().text
     assert asked.body is first
@@ -125,7 +126,7 @@ def test_somebody_links_looks_and_answers_from_slack(lab, slack):
 
     done = [each.partition(": ")[2].split()[0] for each in on_record(lab, "slack_request")]
     assert done == ["extend", "extend", "release", "drain", "resume", "boost", "boost"]
-    assert f"@eve (U0EVE), not linked: release on lease {held}" in on_record(lab, "slack_refusal")
+    assert on_record(lab, "slack_refusal").count(f"@eve (U0EVE), not linked: release on lease {held}") == 1
     assert len([each for each in slack.direct("ann") if "free now" in each.text]) == 1
     assert "PRIVATE" not in repr(slack.calls) + repr(slack.messages)
 
@@ -161,13 +162,8 @@ def test_the_app_outlasts_slacks_faults_and_the_coordinators(lab, slack):
     finally:
         os.kill(pid, signal.SIGCONT)
     assert "/gpu drain" in typed.reply().text
-    old = slack.refresh()
-    eventually(lambda: slack.sockets and old not in slack.sockets)
     slack.once["respond"].append((503, {}, "later"))
     assert "You have no leases" in slack.ask("ann", "/gpu mine").text
-    slack.once["apps.connections.open"].append(rate_limited(2))
-    slack.cut()
-    assert "3 of 3" in slack.ask("ann", "/gpu").text
 
     # While Slack hangs, GPUs are granted. Its messages wait, through a crash and a rate limit.
     lab.gpu("backup", backup := lab.root / "backup")

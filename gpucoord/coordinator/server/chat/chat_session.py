@@ -49,12 +49,15 @@ class ChatSession(Session):
         try:
             return await handler(self, operation)
         except GpuError:
-            self.record_refusal(what)
+            with contextlib.suppress(GpuError):
+                self._record("slack_refusal", what)
             raise
 
     def record_refusal(self, what: str) -> None:
-        with contextlib.suppress(GpuError):
-            self._record("slack_refusal", what)
+        """Anybody in the workspace can be refused, and events are never deleted. So repeats are left out."""
+        if self.coordinator.slack and self.coordinator.slack.is_new_refusal(self.user.id, what):
+            with contextlib.suppress(GpuError):
+                self._record("slack_refusal", what)
 
     def _record(self, event: str, what: str) -> None:
         link = self.ledger.slack.link_of(self.user)

@@ -78,13 +78,13 @@ def _at_stake(session: ChatSession, lease: Lease) -> str | None:
     if lease.is_sweep:
         return "Its running jobs are stopped, and the others never start."
     if not lease.holding:
-        return None
+        return "The booking is cancelled, and somebody else may take its time." if lease.request.start_at else None
     if lease.request.kind.has_session:  # Only the owner's own ssh can see what runs in a shell.
         return "The job is stopped." if lease.request.kind is Kind.JOB else "Whatever runs in its shell is stopped."
     snapshot = session.coordinator.snapshot(time.time())
     empty = {gpu.uuid for node in snapshot.nodes for gpu in node.gpus if gpu.empty}
-    if all(slot.uuid in empty for slot in lease.gpus):
-        return None
+    if all(slot.uuid in empty for slot in lease.unlent_gpus):
+        return "The jobs in it go on, and those that wait go to the ordinary queue." if lease.lent else None
     return "There may be work on its GPUs. That work is not stopped, but it will have no lease."
 
 

@@ -31,7 +31,7 @@ def _condition(lease: Lease, view: LeaseView, now: float) -> str:
     if lease.ended_at:
         return f"ended {whole_minutes(now - lease.ended_at)} ago: {describe.ending(view)}"
     if lease.is_sweep:
-        return commas(filter(None, [f"has {describe.progress(view)}", _place_in_line(view)]))
+        return f"has {describe.progress(view)}{_place_in_line(view)}"
     if lease.holding:
         is_kept = not lease.expires_at and (lease.kept_until or 0) > now
         kept = f"kept for {whole_minutes((lease.kept_until or 0) - now)} even if empty" if is_kept else None
@@ -40,12 +40,12 @@ def _condition(lease: Lease, view: LeaseView, now: float) -> str:
     length = f" for {whole_minutes(lease.request.time_s)}" if lease.request.time_s else ""
     if lease.request.start_at and lease.request.start_at > now:
         return f"is booked: {describe.wants(view)}{length}, in {whole_minutes(lease.request.start_at - now)}"
-    return commas(filter(None, [f"waits for {describe.wants(view)}{length}", _place_in_line(view)]))
+    return f"waits for {describe.wants(view)}{length}{_place_in_line(view)}"
 
 
-def _place_in_line(view: LeaseView) -> str | None:
+def _place_in_line(view: LeaseView) -> str:
     """The reader may be in another time zone than the coordinator, so this gives no time of day."""
     if not view["position"]:
-        return None
+        return ""
     start = f", and should start in about {whole_minutes(-describe.seconds_since(eta))}" if (eta := view["eta"]) else ""
-    return f"is number {view['position']} in line{start}"
+    return f". It is number {view['position']} in line{start}"

@@ -23,7 +23,7 @@ from gpucoord.slack_app.app import SlackApp
 from gpucoord.slack_app.overview import free_by_node
 
 LIFETIME_S = 3.0 * DAY
-LOOK_EVERY_S = 2.0
+LOOK_EVERY_S, RETRY_S = 2.0, 20.0
 REST_PER_WORK = 20  # Each look may need a plan, so a long queue makes the looks rarer.
 
 
@@ -59,7 +59,9 @@ async def follow(coordinator: Coordinator, app: SlackApp) -> None:
             with contextlib.suppress(GpuError):  # A hard cap may have come since.
                 news = _news(coordinator, coordinator.outlook.plan.capacity.snapshot, link, link.watch.gpus, now)
             rest = REST_PER_WORK * (time.process_time() - began)
-            if news and (await app.send(link, blocks.post(news))).verdict is not Verdict.RETRY:
+            if news and (await app.send(link, blocks.post(news))).verdict is Verdict.RETRY:
+                rest = RETRY_S
+            elif news:
                 told.add(link)
                 app.forget_watch(link)
             await asyncio.sleep(rest)
