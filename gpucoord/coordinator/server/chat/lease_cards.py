@@ -6,7 +6,7 @@ from gpucoord.api.leases import LeaseView
 from gpucoord.common.strings import commas, excerpt
 from gpucoord.coordinator.server.chat.chat_session import ChatSession
 from gpucoord.coordinator.server.operations.leases import live_view
-from gpucoord.model.lease import Lease, Reclaim
+from gpucoord.model.lease import Lease, Reclaim, State
 from gpucoord.slack_app import blocks, buttons
 from gpucoord.slack_app.blocks import Block
 from gpucoord.slack_app.overview import time_left, whole_minutes
@@ -32,6 +32,8 @@ def _condition(lease: Lease, view: LeaseView, now: float) -> str:
         return f"ended {whole_minutes(now - lease.ended_at)} ago: {describe.ending(view)}"
     if lease.is_sweep:
         return f"has {describe.progress(view)}{_place_in_line(view)}"
+    if lease.state is State.STOPPING:
+        return f"is stopping on {describe.where(view)}"
     if lease.holding:
         is_kept = not lease.expires_at and (lease.kept_until or 0) > now
         kept = f"kept for {whole_minutes((lease.kept_until or 0) - now)} even if empty" if is_kept else None
