@@ -75,7 +75,7 @@ def test_the_python_api_sets_and_restores_this_processs_variables(cluster):
     source = """
         import os, subprocess, gpucoord
         os.environ["CUDA_VISIBLE_DEVICES"] = "before"
-        with gpucoord.reserve(gpus=2, time="2h", note="notebook") as lease:
+        with gpucoord.reserve(gpus=2, time="2h", note="notebook", project="thesis") as lease:
             print(lease.id, lease.node, lease.gpu_ids, os.environ["CUDA_VISIBLE_DEVICES"], flush=True)
             if os.fork() == 0:
                 lease.release()
@@ -86,7 +86,12 @@ def test_the_python_api_sets_and_restores_this_processs_variables(cluster):
     """
     assert python(cluster, source).stdout == "1 n1 (0, 1) 0,1\nTrue\nbefore False\n"
     lease = cluster.lease("1")
-    assert (lease["state"], lease["time_s"], lease["note"]) == ("released", 7200, "notebook")
+    assert (lease["state"], lease["time_s"], lease["note"], lease["project"]) == (
+        "released",
+        7200,
+        "notebook",
+        "thesis",
+    )
 
 
 @pytest.mark.only("n1")

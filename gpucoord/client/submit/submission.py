@@ -51,7 +51,8 @@ class Submission:
         if request.needs.share_mib and not self._is_retry and (problem := job_environment.share_problem(env)):
             raise BadRequest(problem)
         # The default is only for reports, which Slurm and older coordinators do not make by project.
-        if request.project is None and not self._is_retry and backend.supports(ops.MakeReport):
+        is_from_here = not (self._is_retry or request.booked_for)
+        if request.project is None and is_from_here and backend.supports(ops.MakeReport):
             request = replace(request, project=(job or Job()).repository_name)
         elif request.project is not None:
             request = replace(request, project=request.project.strip() or None)
