@@ -50,7 +50,7 @@ def test_a_persons_url_gets_only_their_messages_and_is_in_no_log_copy_or_backup(
 
 
 def test_the_team_hears_of_boosts_drains_maintenance_bookings_nodes_and_the_coordinators_return(lab, chat):
-    more = chat.hook("json") + f'[[hooks]]\nkind = "apprise"\nurl = "json://{chat.address}/chat"\nevents = ["drained"]'
+    more = chat.hook("json")
     lab.boot(n1=2, n2=1, n3=1).serve(more=more)
     me = lab.status()["you"]["account"]
 
@@ -65,7 +65,8 @@ def test_the_team_hears_of_boosts_drains_maintenance_bookings_nodes_and_the_coor
     texts = posted("boosted", "booked", "drained", "maintenance_planned")
     assert texts["boosted"].startswith(f"{me} has put {me} first in the queue until ")
     assert texts["booked"].startswith(f"{me} has booked 1 GPU on n1 from ")
-    assert chat.receives("chat")[0]["message"].startswith(f'{me} has drained n1:1, n2: "fans". Running work goes on')
+    chat.receives("json", 5)
+    assert f'{me} has drained n2: "fans". Running work' in posted()["drained"]
 
     lab.gpu("boost", me, "--off")
     lab.gpu("release", booking)

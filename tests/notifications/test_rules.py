@@ -372,3 +372,10 @@ def test_wrapped_commands_are_similar_only_if_they_run_the_same_programs():
 
     assert len({likeness(each) for each in ("python a.py", "python b.py", "hostname", "sleep 1", "./fit")}) == 5
     assert likeness("python a.py --lr 0.1") == likeness("python a.py --lr 3e-4")
+
+
+def test_nodes_that_are_drained_together_share_a_post(desk):
+    desk.is_chat = True
+    for target, note in (("a:1", "fans"), ("b", "fans"), ("c", None)):
+        desk.ledger.messages.announce(desk.notifier.address(team_news.of_drain(target, "kim", note, 1e9), desk.now), {})
+    assert [each.text for each in desk.run(MINUTE).posted] == ['kim has drained a:1, b: "fans"', "kim has drained c"]
