@@ -123,6 +123,9 @@ def test_compiled_code_that_was_cut_short_on_a_node_is_made_again(cluster):
     cluster.gpu("run", "--on", "n2", "--", "true")
     [cache] = (cluster.state_dir("n2") / "lib").glob("supervisor-*.cpython-*")
     cache.write_bytes(cache.read_bytes()[:1000])
+    server = cluster.tmux("n2", "list-commands", "-F", "#{pid}").split()[0]
+    cluster.tmux("n2", "kill-server")  # otherwise the next supervisor would be forked, and would read no code
+    eventually(lambda: not is_running(server))
     assert cluster.gpu("run", "--on", "n2", "--", "echo", "fine").stdout == "fine\n"
     assert cache.stat().st_size > 1000
 
