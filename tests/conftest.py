@@ -46,8 +46,6 @@ def pytest_collection_modifyitems(items):
         # With `--dist loadgroup`, one worker gets all tests that share a lab, so that the lab is started only once.
         if "real_slurm" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("slurm"))
-        elif "shared_cluster" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
     # Long tests go first, so that no worker is still busy with one when the others have finished. The longest are
     # those that ask for a timeout of their own.
     items.sort(key=lambda item: [not item.get_closest_marker(mark) for mark in ("timeout", "in_lab", "thorough")])
@@ -87,23 +85,6 @@ def cluster(lab, request):
     if only := request.node.get_closest_marker("only"):
         lab.managed = only.args
     return lab.boot(n1=4, n2=2).serve()
-
-
-@pytest.fixture(scope="module")
-def _cluster_of_module(new_lab):
-    with new_lab() as lab:
-        yield lab.boot(n1=4, n2=2).serve()
-
-
-@pytest.fixture
-def shared_cluster(_cluster_of_module):
-    """Like `cluster`, but started once for a file. It is for tests that only read, or whose requests are refused."""
-    cluster = _cluster_of_module
-    cluster.enter_new_project()
-    config = cluster.config.read_text()
-    yield cluster
-    assert not cluster.ask("track", lease="1"), "a test has made a lease in the shared cluster: give it `cluster`"
-    assert cluster.config.read_text() == config, "a test has edited the shared cluster's config: give it `cluster`"
 
 
 @pytest.fixture(scope="session")

@@ -106,6 +106,7 @@ def test_a_service_with_a_fixed_host_gets_text_within_its_limit_and_members_may_
     member_limits.ServerGuard(()).check_request(request.url, {})
 
 
+@pytest.mark.thorough
 def test_a_failure_has_its_cause_and_decides_whether_the_message_is_tried_again(chat, mail):
     url = f"mmost://{chat.address}/mattermost/{TOKEN}"
     chat.script["mattermost"] += [
@@ -175,6 +176,7 @@ def test_a_listed_server_is_matched_by_its_whole_name_and_port():
     assert not allows("other.test\0.lab.test", 25)
 
 
+@pytest.mark.thorough
 def test_a_members_url_reaches_only_listed_servers_and_gets_none_of_the_accounts_files(
     chat, mail, tmp_path, monkeypatch
 ):
