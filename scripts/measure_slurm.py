@@ -14,11 +14,12 @@ from pathlib import Path
 import pytest
 
 from gpucoord.node_programs.common import procs
+from gpucoord.node_programs.supervisor import fork_server
 from scripts.measuring import GPUS, ROUNDS, memory_mib, report, running_team
 from tests.support.slurm import Slurm
 from tests.support.waiting import eventually
 
-STARTS, CHAIN, JOBS, BATCHES = 31, 22, 200, 3
+STARTS, COLD_STARTS, CHAIN, JOBS, BATCHES = 31, 4, 22, 200, 3
 PATIENCE_S = 300
 MOST_DAEMONS_RATIO = 2.3
 
@@ -104,6 +105,14 @@ class Ours(Side):
     def foreground(self, script):
         return ["gpu", "run", "--", "sh", "-c", script]
 
+    def start_after_a_rest(self):
+        self.rest()
+        return self.start()
+
+    def rest(self):
+        """Wait until the fork server has ended. The teammate's gate has been closed before that."""
+        time.sleep(fork_server.IDLE_S + 2 * fork_server.LOOK_EVERY_S)
+
     def is_idle(self):
         return not self._team.status()["leases"]
 
@@ -139,8 +148,7 @@ def in_turns(sides, measure, rounds):
 
 
 def daemons_mib(team):
-    """A supervisor, or a slurmstepd, comes on top for each running job. So does the gate of a teammate who has one."""
-    eventually(lambda: not any(procs.Stat(pid).name == "slurmstepd" for pid in set(team.processes())))
+    """Measure them at rest. A supervisor, or a slurmstepd, comes on top for each running job."""
     by_name = {}
     for pid in set(team.processes()):
         by_name.setdefault(procs.Stat(pid).name, set()).add(pid)
@@ -167,16 +175,21 @@ def measure(team):
         (start_away, _) = in_turns((away, theirs), Side.start, STARTS)
     array, array_cpu = in_turns(sides, Side.array, BATCHES)
     loop, loop_cpu = in_turns(sides, Side.loop, 1)
+    [hand_over] = in_turns(sides, Side.hand_over, 1)
+    [listing] = in_turns(sides, Side.list_jobs, ROUNDS)
+    ([start_cold], _) = in_turns([ours], Ours.start_after_a_rest, COLD_STARTS)
+    ours.rest()
     return [
         ("gpu run -d, or sbatch, to the first instruction, s", 0.2, *start),
+        ("the same after half a minute of rest, s", None, start_cold, start[1]),
         ("the same on another node, s", 0.25, *start_away),
-        ("one job's exit to the next one's start, s", 0.35, *in_turns(sides, Side.hand_over, 1)[0]),
+        ("one job's exit to the next one's start, s", 0.35, *hand_over),
         (f"{JOBS} trivial jobs, as an array, s", 0.2, *array),
         ("  CPU for each job, ms", None, *array_cpu),
         (f"{JOBS} trivial jobs, from a shell loop, s", 0.9, *loop),
         ("  CPU for each job, ms", None, *loop_cpu),
         ("gpu run, or srun, to the first instruction, s", 2.5, *foreground),
-        ("gpu status, or squeue, s", None, *in_turns(sides, Side.list_jobs, ROUNDS)[0]),
+        ("gpu status, or squeue, s", None, *listing),
         ("daemons' memory, MiB", MOST_DAEMONS_RATIO, *daemons_mib(team)),
     ], array_cpu[0]
 

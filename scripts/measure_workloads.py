@@ -18,7 +18,7 @@ from gpucoord.scheduler.placement.topology import best_connected
 from scripts.measuring import BIN, GPUS, median_seconds, report, running_lab
 from tests.support.waiting import eventually
 
-NODES, MEMBERS = 2, 10_000
+NODES, MEMBERS, LOGGED = 2, 10_000, 500
 LINKS = ["NV1", "NV2", "PIX", "PHB", "NODE", "SYS"]
 
 
@@ -58,8 +58,16 @@ def table_seconds(lab, sweep):
     return found
 
 
+def logs_seconds(lab):
+    """Time `gpu logs` of one job, and of a sweep whose members have each printed a line."""
+    ids = [lab.detach("run", *flags, "--", "echo", "done") for flags in ([], ["--array", f"1-{LOGGED}"])]
+    lab.gpu("wait", *ids)
+    return median_seconds({each: ([BIN / "gpu", "logs", each], lab.env) for each in ids}).values()
+
+
 def main():
     with running_lab(NODES) as lab:
+        one_log_s, all_logs_s = logs_seconds(lab)
         before, began = status_s(lab), time.perf_counter()
         sweep = lab.detach("run", "--array", f"1-{MEMBERS}", "--", "sleep", "3600")
         accepted = time.perf_counter() - began
@@ -68,14 +76,16 @@ def main():
         table_s, csv_s = table_seconds(lab, sweep)
 
     print(
-        f"{NODES} nodes of {GPUS} GPUs: gpu status {before * 1000:.0f} ms, and {during * 1000:.0f} ms under the sweep\n"
+        f"{NODES} nodes of {GPUS} GPUs: gpu status {before * 1000:.0f} ms, and {during * 1000:.0f} ms under the sweep"
     )
+    print(f"gpu logs of one job {one_log_s * 1000:.0f} ms, and of {LOGGED} members {all_logs_s * 1000:.0f} ms\n")
     return report(
         [
             (f"gpu run -d of {MEMBERS} members, s", accepted, 2),
             ("gpu status, under it / with no lease", during / before, 1.5),
             ("gpu show of the sweep, s", table_s, 2),
             ("gpu show --csv of the sweep, s", csv_s, 10),
+            (f"gpu logs of {LOGGED} members / of one job", all_logs_s / one_log_s, 3),
             ("best 8 of 16 GPUs, ms", statistics.median(map(choice_ms, range(21))), 50),
         ]
     )

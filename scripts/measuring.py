@@ -51,6 +51,8 @@ def running_team(**gpus):
         team.bob.join()
         make_repository(team.project, PROJECT_FILES)
         subprocess.run(["chown", "-R", f"{team.bob.name}:", team.project], check=True)
+        time.sleep(1)  # Until its index is newer than the files, git reads them all at every `git status`.
+        team.bob.run("git", "status")
         yield team
 
 
