@@ -114,9 +114,11 @@ class Lab:
             if stat.pid in servers or stat.parent in servers:
                 servers.add(stat.pid)
                 yield stat.pid
+        marker = os.fsencode(f"\0GPUCOORD_LAB={self.root}\0")
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            if self.marker.items() <= procs.environment(pid).items():
-                yield pid
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as variables:
+                if marker in b"\0" + variables.read():
+                    yield pid
 
     def close(self) -> None:
         deadline = time.monotonic() + 10
