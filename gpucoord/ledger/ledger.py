@@ -117,6 +117,12 @@ class Ledger:
         for change in changes:
             self._copy_to_memory(change.lease)
 
+    def add_orders(self, orders: Iterable[Order]) -> None:
+        """Write orders that go with no change of a lease."""
+        with transaction(self._db):
+            added = {self._enqueue(order): order for order in orders}
+        self.outbox.update(added)
+
     def add_usage(self, entries: Iterable[Entry], footprints: Mapping[JobShape, Footprint], now: float) -> None:
         with transaction(self._db):
             usage.add(self._db, entries)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpucoord.lifecycle import steps, sweeps
 from gpucoord.lifecycle.progress import advance
-from gpucoord.model.gate_orders import Change, FoundRun
+from gpucoord.model.gate_orders import Change, FoundRun, Order
 from gpucoord.model.lease import CpuSlot, Lease, Outcome, Reclaim, Slot, State
 from gpucoord.model.needs import Needs
 from gpucoord.model.request import Kind, Request, Staging
@@ -50,10 +50,20 @@ def is_behind(lease: Lease, runs: Sequence[FoundRun]) -> bool:
 
 
 def accounts_for(lease: Lease, run: FoundRun) -> bool:
-    """Whether the lease holds the GPUs of this run. It does not if two coordinators have each started it."""
+    """Whether the lease holds the GPUs and CPUs of this run. It does not if two coordinators have each started it."""
     its_own = {slot.uuid for slot in lease.gpus if slot.node == run.node}
-    is_there = lease.holding and run.node in lease.nodes
-    return is_there and lease.attempt == run.attempt and its_own.issuperset(run.uuids)
+    its_cpus = {cpu for slot in lease.cpus if slot.node == run.node for cpu in slot.ids}
+    return _has_start_of(lease, run) and its_own.issuperset(run.uuids) and its_cpus.issuperset(run.cpus)
+
+
+def stops_for_stranded(lease: Lease, runs: Sequence[FoundRun]) -> list[Order]:
+    """Return orders that end the ranks which wait for a `go` that nobody will give. They have run nothing."""
+    waiting = (run for run in runs if run.awaits_go and not run.ending and not _has_start_of(lease, run))
+    return [Order(run.node, "stop", run.token, run.attempt, {}, lease.runs_as) for run in waiting]
+
+
+def _has_start_of(lease: Lease, run: FoundRun) -> bool:
+    return lease.holding and run.node in lease.nodes and lease.attempt == run.attempt
 
 
 def give_back_missing(lease: Lease, runs: Sequence[FoundRun], now: float) -> list[Change]:
@@ -67,15 +77,22 @@ def give_back_missing(lease: Lease, runs: Sequence[FoundRun], now: float) -> lis
     return [Change(lease.without(its_own - has, now), "gave_back", detail=FOUND, other=lease.owner)]
 
 
-def without_gpus_of(runs: Sequence[FoundRun], node: Node) -> Node:
-    """Return the node with the GPUs of these runs taken, although no lease holds them and they may look empty."""
+def with_unrecorded(runs: Sequence[FoundRun], node: Node) -> Node:
+    """Return the node with what these runs have taken, although no lease holds it and it may look unused."""
+    if not runs:
+        return node
+    unrecorded = tuple(
+        lease.found((), run.attempt, run.started_at, (CpuSlot(run.node, run.cpus),))
+        for run in runs
+        if (lease := lease_for([run], 0, ""))
+    )
     taken = {uuid for run in runs for uuid in run.uuids}
     marked = {
         gpu.uuid: replace(gpu, state=GpuState.UNLEASED, detail=UNRECORDED, empty=False, in_service=False)
         for gpu in node.gpus
         if gpu.uuid in taken and gpu.state is not GpuState.UNHEALTHY
     }
-    return replace(node, gpus=tuple(marked.get(gpu.uuid, gpu) for gpu in node.gpus)) if marked else node
+    return replace(node, gpus=tuple(marked.get(gpu.uuid, gpu) for gpu in node.gpus), unrecorded=unrecorded)
 
 
 def catch_up(lease: Lease, runs: Sequence[FoundRun], snapshot: Snapshot, now: float) -> Change | None:

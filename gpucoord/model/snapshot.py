@@ -82,6 +82,7 @@ class Node:
     maintenance: tuple[Maintenance, ...] = ()  # in force or planned, soonest first
     lasting_drains: Container[str] = ()  # the UUIDs that are drained with no end; an empty string is the whole node
     host: HostReading = field(default_factory=HostReading)  # without a current reading, it has only the node's size
+    unrecorded: tuple[Lease, ...] = ()  # what an earlier coordinator has started here, and the ledger cannot take in
 
     def access(self, account: str) -> Access:
         return self.team.get(account, NO_KNOWN_PROBLEM)

@@ -9,7 +9,7 @@ from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.common.units import HOUR
 from gpucoord.lifecycle import restore, steps, sweeps
 from gpucoord.model.gate_orders import FoundRun
-from gpucoord.model.lease import CpuSlot
+from gpucoord.model.lease import CpuSlot, State
 from gpucoord.model.maintenance import Maintenance
 from gpucoord.model.reading import HostReading, Use
 from gpucoord.model.request import Kind
@@ -304,6 +304,30 @@ def test_a_job_that_is_found_after_a_restore_keeps_its_cpus_and_ram():
     found = restore.catch_up(restore.lease_for(runs, 7, "ann"), runs, lab("a:."), 0).lease
     assert (found.needs.memory_mib, found.cpus) == (G, (CpuSlot("a", (0, 8)),))
     assert cpus_given(lab("a:.", found, queued(1, cpus=2))) == {1: (1, 9)}
+
+
+def found_run(**fields):
+    return replace(FoundRun("a", f"{7:032x}", 1, 7, None, 0, (), None, False, None, 0, None), **fields)
+
+
+def test_work_that_a_take_over_cannot_record_keeps_its_cpus_and_ram():
+    run = found_run(cpus=(0, 8), memory_mib=40 * G)
+    snapshot = lab("a:..", queued(1, cpus=2), queued(2, memory_mib=60 * G))
+    assert granted(snapshot) == [1, 2]
+    snapshot = replace(snapshot, nodes=(restore.with_unrecorded([run], snapshot.nodes[0]),))
+    assert cpus_given(snapshot) == {1: (1, 9)}
+
+
+def test_a_lease_does_not_account_for_a_run_on_other_cpus():
+    lease = queued(7, gpus=0, cpus=2).grant((), 0, (CpuSlot("a", (0, 8)),))
+    assert [restore.accounts_for(lease, found_run(cpus=cpus)) for cpus in ((0, 8), (1, 9))] == [True, False]
+
+
+def test_a_rank_that_waits_for_a_start_which_is_over_is_stopped_after_a_take_over():
+    lease, waiting = running(7, "a", 0), found_run(awaits_go=True)
+    ended = lease.end(State.LOST, 1, None)
+    assert [(it.node, it.verb, it.attempt) for it in restore.stops_for_stranded(ended, [waiting])] == [("a", "stop", 1)]
+    assert not restore.stops_for_stranded(lease, [waiting]) and not restore.stops_for_stranded(ended, [found_run()])
 
 
 @pytest.mark.thorough

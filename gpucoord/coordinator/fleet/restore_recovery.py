@@ -12,7 +12,7 @@ from gpucoord.coordinator.fleet.team import Gate, Team
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.lifecycle import booked_jobs, restore
 from gpucoord.model.custody import LostJob
-from gpucoord.model.gate_orders import Change, FoundRun, WaitingJob
+from gpucoord.model.gate_orders import Change, FoundRun, Order, WaitingJob
 from gpucoord.model.snapshot import Node, NodeState, Snapshot
 from gpucoord.model.team import Login
 from gpucoord.node_programs.common.json_types import FoundNotes
@@ -43,6 +43,7 @@ class Recovery:
         self._listings: dict[Gate, Listing] = {}
         self._up_since: dict[str, float] = {}
         self._accounted_for: set[str] = set()  # the tokens of jobs that have run, or that are known to be lost
+        self._stops: list[Order] = []  # those that were given to stranded ranks
         self._is_asking = self.is_pausing = ledger.copied_at is not None and not ledger.custody.recovered
         self.lost_since, self.lost_jobs = ledger.custody.lost_since, list[LostJob]()
         if self.is_pausing:
@@ -96,7 +97,7 @@ class Recovery:
         if self.is_pausing or self._awaits(node.name):
             return replace(node, state=NodeState.CONNECTING, detail=LOOKING)
         runs = (run for (_, name), listing in self._listings.items() if name == node.name for run in listing.runs)
-        return restore.without_gpus_of([run for run in runs if not run.ending], node)
+        return restore.with_unrecorded([run for run in runs if not run.ending], node)
 
     def unasked(self, nodes: Sequence[str]) -> list[Gate]:
         """Return the gates that have not answered, or that must be asked again."""
@@ -169,6 +170,9 @@ class Recovery:
                 return runs
             commit([change], now)
             lease = change.lease
+        if lease and (stops := [it for it in restore.stops_for_stranded(lease, runs) if it not in self._stops]):
+            ledger.add_orders(stops)
+            self._stops += stops
         return [run for run in runs if lease and not run.ending and not restore.accounts_for(lease, run)]
 
     def _find_lost_jobs(self, being_staged: Container[str]) -> None:

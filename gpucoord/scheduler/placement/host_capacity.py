@@ -20,11 +20,14 @@ class HostCapacity:
         self.node, self.size = node, leasable(node) or Amounts()
         here = [lease for lease in holding if node.name in lease.nodes and node.name not in lease.vacated]
         self.claims = {lease.id: Claim(lease, claim_of(lease, node, self.size)) for lease in here}
+        # Unrecorded work takes its part too. It has no claim, because nothing can stop it or count on its end.
+        others = total(claim_of(lease, node, self.size) for lease in node.unrecorded)
+        here += node.unrecorded
         self.taken_cpus = {cpu for each in here for slot in each.cpus if slot.node == node.name for cpu in slot.ids}
         # RAM that work with no lease uses cannot be leased. What the leases use is part of their claims.
         for_leases = (node.host.memory_available_mib or 0) + sum(use_of(each, node).memory_mib or 0 for each in here)
         start = self.size._replace(memory_mib=min(self.size.memory_mib, for_leases))
-        self.spare = start.minus(total(claim.amounts for claim in self.claims.values()))
+        self.spare = start.minus(total(claim.amounts for claim in self.claims.values())).minus(others)
 
     @property
     def is_known(self) -> bool:
