@@ -6,6 +6,7 @@ import selectors
 from unittest.mock import patch
 
 EPOCH = 1_800_000_000
+GRAIN_S = 0.02  # What is due within this time is seen together, as by a busy coordinator. That also saves cycles.
 
 
 class Clock(selectors.SelectSelector):
@@ -17,6 +18,8 @@ class Clock(selectors.SelectSelector):
 
     def select(self, timeout=None):
         self.now += timeout + 1e-6
+        if timeout:
+            self.now += -self.now % GRAIN_S
         return []
 
     def jump(self, seconds):

@@ -9,7 +9,7 @@ from gpucoord.common.errors import GpuError
 from gpucoord.model.request import Kind
 from tests.support.builders import asking
 
-ASKS_INSIDE = [{}, {}, {"gpus": 2}, {"members": "0-2"}, {"restart": True}, {"share_mib": 30_000}]
+ASKS_INSIDE = [{}, {}, {"gpus": 2}, {"members": "0-2"}, {"restart": True}, {"share_mib": 30_000}, {"cpus": 5}]
 
 
 async def book(world):
@@ -29,15 +29,16 @@ async def book(world):
         with contextlib.suppress(GpuError):  # It is refused while the GPU is in use.
             await world.process.call("bob", ops.GiveBack(lease=label, indexes=(random.randint(0, 1),)))
     await asyncio.sleep(random.uniform(0, 6))
-    await world._insist(booking, ops.Release(lease=label))  # The clock may have been set back by days.
+    await world.insist(booking, ops.Release(lease=label))  # The clock may have been set back by days.
 
 
 async def maintain(world, admin):
     random = world.random
     await asyncio.sleep(random.uniform(0, 8))
     node, at = random.choice(list(world.nodes)), time.time() + random.uniform(0, 3)
-    await world._insist(admin, ops.PlanMaintenance(node=node, index=None, at=at, until=at + 3, note=None))
+    index = random.choice([None, None, 0])
+    await world.insist(admin, ops.PlanMaintenance(node=node, index=index, at=at, until=at + 3, note=None))
     await asyncio.sleep(random.uniform(0, 8))
     while any(each.node == node for each in world.process.coordinator.ledger.maintenance):
-        await world._insist(admin, ops.Resume(node=node, index=None))
+        await world.insist(admin, ops.Resume(node=node, index=None))
         await asyncio.sleep(0.5)

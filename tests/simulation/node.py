@@ -8,17 +8,19 @@ from gpucoord.node_programs.gate.main import PROTOCOL
 from gpucoord.scheduler.plan import FRESH_FOR_MANY_S
 from tests.simulation.clock import after
 
-TOTAL_MIB = 80_000
+TOTAL_MIB, RAM_MIB, CPUS = 80_000, 16_000, 8
+STOPS = {"stop": "stopped", "preempt": "preempted", "requeue": "requeued"}
 QUICKEST_REBOOT_S = FRESH_FOR_MANY_S + 0.2  # no real one is over while a reading from before it is still fresh
 
 
 @dataclass(eq=False)
 class Work:
-    """A process on GPUs. One that was started by hand has no run."""
+    """A process, with its GPUs and the RAM that it uses. One that was started by hand has no run."""
 
     uuids: list
     since: float
     run: "Run | None" = None
+    ram_mib: int = 0
 
 
 @dataclass(eq=False)
@@ -29,6 +31,10 @@ class Run:
     attempt: int
     job: object = None
     uuids: list = field(default_factory=list)
+    cpus: list = field(default_factory=list)
+    memory_mib: int | None = None
+    rank: int = 0
+    restarts: int = 0
     listed_as: dict = field(default_factory=dict)  # what the gate has written down of it
     ordered_at: float = 0
     has_supervisor: bool = False
@@ -86,14 +92,27 @@ class Node:
         if not run.has_supervisor or run.ending or run.began_at is not None:
             return
         if run.stop:
-            self._end(run, outcome="preempted" if run.stop == "preempted" else "stopped", is_gone=True)
+            self._end(run, outcome="stopped" if run.stop == "timed_out" else run.stop, is_gone=True)
         elif run.has_go and self.claims.setdefault(run.token, run) is not run:
             self._end(run, outcome="broken", detail="it has been started before")
         elif run.has_go:
             self.world.promises.check_start(self, run)
             run.began_at = self.world.clock.now
             after(run.job.seconds * self.world.random.uniform(0, 0.9), self._open_gpus, run)
+            if run.job.request.is_batch and run.rank:  # It only serves the script, which runs on the first node.
+                return
             after(run.job.seconds, self._exit, run)
+            if run.restarts < run.job.own_requeues and run.attempt < 5:
+                after(run.job.seconds * self.world.random.uniform(0.3, 1), self._requeue_itself, run)
+
+    def _requeue_itself(self, run):
+        if run.ending or run.stop not in (None, "timed_out"):
+            return
+        run.stop = "requeued"
+        after(self.world.random.uniform(0, 0.3), self._exit, run)
+        for node, other in self.world.ranks_of(run):
+            other.stop = other.stop or "requeued"
+            node.go_on(other)
 
     def stop(self, run, cause):
         if run.stop or run.ending:
@@ -107,7 +126,7 @@ class Node:
 
     def _open_gpus(self, run):
         if not run.ending:
-            self.work.append(Work(run.uuids, self.world.clock.now, run))
+            self.work.append(Work(run.uuids, self.world.clock.now, run, run.job.ram_mib))
 
     def _exit(self, run):
         if run.ending:
@@ -115,7 +134,8 @@ class Node:
         if run.stop:
             self._end(run, outcome=run.stop, exit_code=143, signal=15, is_gone=True)
         else:
-            self._end(run, outcome="exited", exit_code=run.job.exit_code, is_gone=True)
+            is_helper = run.job.request.is_batch and run.rank
+            self._end(run, outcome="exited", exit_code=0 if is_helper else run.job.exit_code, is_gone=True)
 
     def _end(self, run, **ending):
         run.ending, run.ended_at = ending, self.world.clock.now
@@ -126,10 +146,17 @@ class Node:
         if ending["outcome"] != "lost" and run.began_at is not None and self.world.strikes(0.1):
             self.work_by_hand(run.uuids, self.world.random.uniform(0.1, 3), is_leftover=True)
         self.tell_gates()
+        if run.job.request.is_batch and not run.rank and run.began_at is not None:
+            for node, other in self.world.ranks_of(run):
+                after(self.world.random.uniform(0, 0.3), node.lose_script, other)
 
-    def work_by_hand(self, uuids, seconds, is_leftover=False):
+    def lose_script(self, run):
+        if run.began_at is not None:
+            self._exit(run)
+
+    def work_by_hand(self, uuids, seconds, is_leftover=False, ram_mib=0):
         """A leftover, such as a container, was there before its lease ended."""
-        work = Work(uuids, -1 if is_leftover else self.world.clock.now)
+        work = Work(uuids, -1 if is_leftover else self.world.clock.now, ram_mib=ram_mib)
         self.work.append(work)
         after(seconds, lambda: work in self.work and self.work.remove(work))
 
@@ -150,10 +177,20 @@ class Probe:
             self._send(error="NVML: Unknown Error")
         else:
             gpus = [self._read(index, uuid) for index, uuid in enumerate(node.uuids)]
-            self._send(reading={"source": "nvml", "driver": "570", "gpus": gpus}, took_s=now - (asked_at or now))
+            reading = {"source": "nvml", "driver": "570", "gpus": gpus, "host": self._read_host()}
+            self._send(reading=reading, took_s=now - (asked_at or now))
 
     def finish(self, late_requests):
         pass
+
+    def _read_host(self):
+        work = self._node.work
+        return {
+            "cores": [[core, core + CPUS // 2] for core in range(CPUS // 2)],
+            "memory_total_mib": RAM_MIB,
+            "memory_available_mib": max(0, RAM_MIB - sum(each.ram_mib for each in work)),
+            "leases": {each.run.token: {"cpus": 1.0, "memory_mib": each.ram_mib} for each in work if each.run},
+        }
 
     def _read(self, index, uuid):
         if uuid in self._node.failed_at:
@@ -261,8 +298,8 @@ class Gate:
             self._watches[key] = False
         elif verb == "forget":
             node.job_files.pop(token, None)
-        elif run and verb in ("stop", "preempt"):
-            node.stop(run, "stopped" if verb == "stop" else "preempted")
+        elif run and verb in STOPS:
+            node.stop(run, STOPS[verb])
         elif run and verb == "go":
             run.has_go = True
             node.go_on(run)
@@ -292,7 +329,7 @@ class Gate:
             if run.has_supervisor
         ]
 
-    def _start(self, token, attempt, lease, indexes, uuids, seconds_left, member=None, ranks=None, share=None, **_):
+    def _start(self, token, attempt, lease, indexes, uuids, seconds_left, member=None, ranks=None, share=None, **more):
         node = self._node
         job = node.job_files.get(member[0] if member else token)
         if job is None or job.login != self._login or token in node.claims:
@@ -300,10 +337,13 @@ class Gate:
         visible = uuids if indexes is None else [node.uuids[index] for index in indexes]
         assert visible == uuids, f"{token[:6]} was granted {uuids}, and its indexes mean {visible}"
         node.runs[token, attempt] = run = Run(token, attempt, job, uuids, has_go=ranks is None)
-        run.ordered_at, rank = node.world.clock.now, ranks["nodes"].index(node.name) if ranks else 0
+        run.ordered_at, run.rank = node.world.clock.now, ranks["nodes"].index(node.name) if ranks else 0
+        run.cpus, run.memory_mib, run.restarts = more.get("cpus", []), more.get("memory_mib"), more.get("restarts", 0)
         run.listed_as = {"id": f"{lease}.{member[1]}" if member else lease, "token": token, "attempt": attempt}
         run.listed_as |= {
-            "rank": rank,
+            "rank": run.rank,
+            "cpus": run.cpus,
+            "memory_mib": run.memory_mib or 0,
             "uuids": uuids,
             "share_mib": share[0] if share else 0,
             "shell": False,

@@ -28,13 +28,16 @@ class PromisesOfNodes(Promises):
         self._tokens[label].append((machine, answer["token"]))
 
     def check_stop(self, run):
-        pass
+        """A take-over stops no job. Which coordinator has warned of what is unknown, so any limit is a reason."""
+        job, request = run.job, run.job.request
+        has_limit = request.time_s or request.booking or request.preemptible
+        may_have_failed = request.rendezvous or (request.restart and self._world.has_had_failed_gpus)
+        is_asked_for = job.is_released or job.is_requeued_by_owner
+        assert has_limit or may_have_failed or is_asked_for, f"{run.token[:6]} is stopped by surprise"
 
     def check_start(self, node, run):
         self._world.note(f"{node.name}: {run.token[:6]}.{run.attempt} begins on {run.uuids}")
-        for there, other in self.runs():
-            if there is node and not self.forced & {run.job.token, other.job.token}:
-                self.check_apart(run, other)
+        self.check_room(node, run)
 
     def check_outcome(self):
         *earlier, last = self._world.machines

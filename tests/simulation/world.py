@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import math
 import tempfile
@@ -19,13 +20,14 @@ from gpucoord.model.sweep import numbers
 from tests.simulation import deadline_week
 from tests.simulation.clock import Clock
 from tests.simulation.network import Network
-from tests.simulation.node import Node
+from tests.simulation.node import RAM_MIB, Node
 from tests.simulation.process import Machine, blank_disk, make_task
 from tests.simulation.promises import Promises
 from tests.support.builders import asking
 
 STORM_S, CALM_S = 12, 400
 POLICY = '[policy]\nkill_after = "1s"\ngrace = "1s"\nrestart_after = "1s"\nrestart_limit = 2\n'
+BATCH = {"is_batch": True, "requeue": True}
 ASKS = [
     *[{}] * 4,
     {"gpus": 2},
@@ -38,6 +40,32 @@ ASKS = [
     {"node_count": 2, "rendezvous": True},
     {"node_count": 2, "rendezvous": True, "restart": True},
 ]
+ASKS_FOR_CPUS_AND_RAM = [
+    {},
+    {"cpus": 3},
+    {"cpus": 5, "preemptible": True},
+    {"cpus": 4, "memory_mib": 9000},
+    {"memory_mib": 8000, "members": "0-2"},
+    {"memory_mib": 7000, "time_s": 1},
+    {"cpus": 3, "node_count": 2, "rendezvous": True},
+    {"gpus": 0, "members": "0-4"},
+    {"gpus": 0, "cpus": 3, "members": "0-2"},
+    {"gpus": 0, "cpus": 2, "memory_mib": 5000, "restart": True},
+    {"gpus": 0, "memory_mib": 4000, "preemptible": True, "members": "0-2"},
+    {"gpus": 0, "cpus": 2, "node_count": 2, "rendezvous": True},
+]
+ASKS_OF_BATCH_JOBS = [
+    {},
+    BATCH,
+    BATCH | {"time_s": 2, "strict": True},
+    BATCH | {"time_s": 1},
+    BATCH | {"preemptible": True},
+    BATCH | {"gpus": 0, "cpus": 2},
+    BATCH | {"members": "0-1"},
+    *[BATCH | {"node_count": 2, "rendezvous": True}] * 2,
+]
+ALL_ASKS = ASKS + ASKS_FOR_CPUS_AND_RAM + ASKS_OF_BATCH_JOBS
+THEMES = 12  # Seeds that are this far apart ask for the same kinds of job, and all or none of them have a booking.
 
 
 @dataclass
@@ -50,6 +78,9 @@ class Job:
     submitted_at: float
     is_acknowledged: bool = False
     is_released: bool = False
+    ram_mib: int = 0  # what it really uses
+    own_requeues: int = 0  # how often it runs `scontrol requeue`
+    is_requeued_by_owner: bool = False
 
     @property
     def size(self):
@@ -61,7 +92,8 @@ class Job:
 
     def gives_up_claim(self, ending):
         has_crashed = ending["outcome"] == "lost" or (ending["outcome"] == "exited" and ending["exit_code"])
-        is_cut_short = ending["outcome"] == "preempted" or self.request.rendezvous
+        may_follow_peer = self.request.rendezvous and not self.request.is_batch
+        is_cut_short = ending["outcome"] in ("preempted", "requeued") or may_follow_peer
         return self.request.may_start_again and (is_cut_short or (self.request.restart and has_crashed))
 
 
@@ -71,6 +103,7 @@ class BrokenPromise(AssertionError):
 
 class World(logging.Handler):
     COPIES = 0
+    ASKS_IN_TURN = (ASKS, ASKS_FOR_CPUS_AND_RAM, ASKS_OF_BATCH_JOBS, ALL_ASKS)
 
     def __init__(self, seed, folder):
         super().__init__(logging.WARNING)
@@ -85,7 +118,13 @@ class World(logging.Handler):
         self.promises, self.jobs, self.faults = Promises(self), {}, Counter()
         self.is_stormy, self.has_had_failed_gpus, self.disk_full_until = True, False, 0
         self.longest_life = self.random.choice([200, 800, 10**6])  # in steps
+        self._asks = self.ASKS_IN_TURN[seed % len(self.ASKS_IN_TURN)]
         self._failure = None
+
+    def ranks_of(self, run):
+        """The other runs of the same start, with their nodes."""
+        found = ((node, node.runs.get((run.token, run.attempt))) for node in self.nodes.values())
+        return [(node, other) for node, other in found if other and other is not run]
 
     def note(self, text):
         self.story.append(f"{self.clock.now:9.3f} {text}")
@@ -163,22 +202,30 @@ class World(logging.Handler):
     async def _submit(self):
         random = self.random
         await asyncio.sleep(random.uniform(0, STORM_S * 0.7))
-        request, staging = asking(files_on=tuple(self.nodes), **random.choice(ASKS))
+        request, staging = asking(files_on=tuple(self.nodes), **random.choice(self._asks))
         earlier = self.disk.execute("SELECT id FROM leases WHERE sweep IS NULL").fetchall()
         if earlier and random.random() < 0.1:
             request = replace(request, after=(str(random.choice(earlier)[0]),))
         token, login = f"{random.getrandbits(128):032x}", random.choice(["keeper", "bob"])
         job = Job(token, login, request, random.uniform(0.05, 4), random.choice([0, 0, 0, 3]), self.clock.now)
+        job.ram_mib = random.choice([100, 100, request.needs.memory_mib or 100, 8000])
+        job.own_requeues = random.choice([0, 0, 1, 2]) if request.requeue else 0
         self.jobs[token] = job
         for node in self.nodes.values():
             node.job_files[token] = job
-        answer = await self._insist(job, ops.Submit(token=token, request=request, staging=staging))
+        answer = await self.insist(job, ops.Submit(token=token, request=request, staging=staging))
         job.is_acknowledged = bool(answer)
-        if answer and random.random() < 0.2:
+        if answer and request.requeue and random.random() < 0.5:
+            await asyncio.sleep(random.uniform(0, 2))
+            job.is_requeued_by_owner = True
+            with contextlib.suppress(GpuError):  # It is refused unless the job runs.
+                await self._call(job, ops.Requeue(lease=answer["lease"]["id"]))
+        if answer and random.random() < (0.4 if request.requeue else 0.2):
             await asyncio.sleep(random.uniform(0, 3))
             job.is_released, force = True, random.random() < 0.2
             self.promises.forced.update([token] * force)
-            await self._insist(job, ops.Release(lease=answer["lease"]["id"], force=force))
+            if await self.insist(job, ops.Release(lease=answer["lease"]["id"], force=force)):
+                self.promises.note_release(job)
 
     async def submit(self, login, request, staging):
         """Submit exactly this request. Return its job, and the answer."""
@@ -186,20 +233,24 @@ class World(logging.Handler):
         job = self.jobs[token] = Job(token, login, request, self.random.uniform(0.05, 4), 0, self.clock.now)
         for name in staging.files_on:
             self.nodes[name].job_files[token] = job
-        answer = await self._insist(job, ops.Submit(token=token, request=request, staging=staging))
+        answer = await self.insist(job, ops.Submit(token=token, request=request, staging=staging))
         job.is_acknowledged = bool(answer)
         return job, answer
 
-    async def _insist(self, job, operation):
+    async def _call(self, job, operation):
+        process = self.process_for_client()
+        account = process.coordinator.team.owner if job.login == "keeper" else job.login
+        self.note(f"{job.login}: {operation.wire_name} {job.token[:6]}")
+        answer = await process.call(account, operation)
+        if isinstance(operation, ops.Submit):
+            self.promises.check_answer(process.machine, answer)
+        return answer
+
+    async def insist(self, job, operation):
         """Until an answer gets through. None if it is a refusal."""
         while True:
-            process = self.process_for_client()
-            account = process.coordinator.team.owner if job.login == "keeper" else job.login
-            self.note(f"{job.login}: {operation.wire_name} {job.token[:6]}")
             try:
-                answer = await process.call(account, operation)
-                if isinstance(operation, ops.Submit):
-                    self.promises.check_answer(process.machine, answer)
+                answer = await self._call(job, operation)
                 if not self.strikes(0.1):
                     return answer
             except BadRequest:
@@ -244,6 +295,10 @@ def work_by_hand(world, node):
     node.work_by_hand(world.random.sample(node.uuids, 2), world.random.uniform(0.5, 6))
 
 
+def use_ram_by_hand(world, node):
+    node.work_by_hand([], world.random.uniform(2, 8), ram_mib=int(RAM_MIB * world.random.uniform(0.4, 0.9)))
+
+
 def fill_disk(world, node):
     world.disk_full_until = world.clock.now + world.random.uniform(0.1, 3)
 
@@ -254,7 +309,7 @@ def jump_clock(world, node):
 
 FAULTS = [
     *(kill_coordinator, cut_link, cut_off, reboot, kill_supervisor),
-    *(wedge_driver, fail_gpu, work_by_hand, fill_disk, jump_clock),
+    *(wedge_driver, fail_gpu, work_by_hand, use_ram_by_hand, fill_disk, jump_clock),
 ]
 
 
@@ -263,6 +318,9 @@ def simulate(seed, kind=World):
     with contextlib.ExitStack() as stack:
         world = kind(seed, stack.enter_context(tempfile.TemporaryDirectory()))
         network = Network(world)
+        gc.disable()  # Collecting takes a tenth of the time, and one seed leaves only a few megabytes.
+        stack.callback(gc.enable)
+        stack.enter_context(patch("gpucoord.node_programs.bundle.script", lambda *_, **__: ""))  # No node runs it.
         stack.enter_context(patch("gpucoord.nodes.poller.open_link", network.open_link))
         stack.enter_context(patch("gpucoord.nodes.teammate_gate.open_gate", network.open_gate))
         stack.enter_context(patch("gpucoord.node_programs.common.coordinator_marker.post"))
