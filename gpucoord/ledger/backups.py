@@ -19,15 +19,19 @@ from pathlib import Path
 from typing import IO
 
 from msgspec import convert
+from sqlite_utils import Database
 
 from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.ledger import custody, row_feed
 from gpucoord.ledger.file import check_usable, is_out_of_space, sole_use
+from gpucoord.ledger.ledger import Ledger
+from gpucoord.ledger.schema import migrations
 from gpucoord.model.custody import Belongings, CopyLabel
 
 PARTS = ("", "-wal", "-shm", "-journal")
 BELONGINGS = "coordinator.json"
-DAMAGED = (OSError, sqlite3.Error, EOFError, ValueError, LookupError, StopIteration, zlib.error, zipfile.BadZipFile)
+UNREADABLE = (OSError, sqlite3.Error, EOFError, StopIteration, zlib.error, zipfile.BadZipFile)
+DAMAGED = (*UNREADABLE, ValueError, LookupError, TypeError, OverflowError)
 
 
 def back_up(ledger: Path, target: Path, overwrite: bool, belongings: Belongings | None = None) -> None:
@@ -87,15 +91,29 @@ def restore_rows(rows: IO[bytes], name: str, label: CopyLabel, ledger: Path) -> 
         with gzip.open(rows) as lines:
             row_feed.rebuild(lines, db)
         custody.mark_as_copy(db, label.at, lost_since=custody.read(db).lost_since if label.is_final else label.at)
+        _check_opens(db, _partial(ledger))
 
     with _explaining(name, ledger):
         return _replace(ledger, fill)
 
 
+def _check_opens(db: sqlite3.Connection, path: Path) -> None:
+    """Raise unless a coordinator can start with this ledger. A take-over can then still try another copy."""
+    check_usable(path, None)
+    migrations.apply(upgraded := Database(db, execute_plugins=False))
+    Ledger(upgraded)
+    if not custody.summarize(path):
+        raise ValueError("a part of it is missing")
+
+
+def _partial(ledger: Path) -> Path:
+    return Path(f"{ledger}.partial")
+
+
 def _replace(ledger: Path, fill: Callable[[sqlite3.Connection], None]) -> Path | None:
     aside = Path(f"{ledger}.replaced-{time.strftime('%F-%H%M%S')}-{os.getpid()}")
     ledger.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with sole_use(ledger), _temporary(Path(f"{ledger}.partial")) as partial:
+    with sole_use(ledger), _temporary(_partial(ledger)) as partial:
         with _opened(partial) as db:
             fill(db)
         # The main file is moved first, so that a crash never leaves it there without its journal.

@@ -6,7 +6,7 @@ import math
 import re
 from functools import reduce
 
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 NUMBERS = [0, -1, 1, 2, 255, 2**31, 2**63, -(2**63) - 1, 10**400, 0.5, 1e-9, 1e18, 1e308, math.inf, -math.inf, math.nan]
@@ -14,6 +14,11 @@ TEXTS = ["", " ", "1", "1.1", "n1", "../x", "\0", "\n", "\x1b[2J", "\ud800", "٣
 SCALARS = st.sampled_from([None, True, False, *NUMBERS, *TEXTS]) | st.text(max_size=5)
 VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.sampled_from(TEXTS), SCALARS, max_size=1)
 PIECES = [*TEXTS, "9" * 400, "N/A", "-", ":", ".", ",", "+", "<", ">", "&"]
+
+
+def fewer(test):
+    """Try a fifth as many inputs, for a test that works on a disk."""
+    return settings(max_examples=settings().max_examples // 5)(test)
 
 
 @st.composite
@@ -60,3 +65,12 @@ def _places(value):
 def _like(value):
     """Return a strategy for values of the same type, which pass a parser's first checks."""
     return st.sampled_from(TEXTS if isinstance(value, str) else NUMBERS)
+
+
+def as_typed(text):
+    """Return what a command line can hold of this text: no NUL, and only the surrogates that stand for bytes."""
+    return text.replace("\0", "").replace("\ud800", "\udcff")
+
+
+def words_of(line):
+    return as_typed(line).split(" ")
