@@ -5,6 +5,7 @@ import filecmp
 import os
 import shutil
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import TYPE_CHECKING
 
 from gpucoord.client.travel.fetched_record import FetchedRecord
@@ -49,7 +50,7 @@ class Destination:
         parent = os.path.realpath(os.path.join(self.folder, os.path.dirname(path)))
         if not self._is_open(os.path.join(parent, os.path.basename(path))):
             return "it would be written outside the project. `gpu fetch --to DIR` puts it in another folder"
-        if kind[0] == "l" and not self._is_open(os.path.realpath(os.path.join(parent, kind[1:]))):
+        if kind[0] == "l" and not self._is_safe_link(parent, kind[1:]):
             return "it is a link that leads out of the project"
         return None
 
@@ -122,6 +123,11 @@ class Destination:
     def _full(self, path: str) -> str:
         return os.path.join(self.folder, path)
 
+    def _is_safe_link(self, folder: str, target: str) -> bool:
+        """In `a/..`, a later result could make `a` a link, and so change where this one leads."""
+        after_a_name = dropwhile(lambda part: part in ("", ".", ".."), target.split("/"))
+        return ".." not in after_a_name and self._is_open(os.path.realpath(os.path.join(folder, target)))
+
     def _is_open(self, path: str) -> bool:
         parts = os.path.relpath(path, self.folder).split("/")
         return parts[0] != ".." and CLOSED_FOLDERS.isdisjoint(part.translate(INVISIBLE).lower() for part in parts)
@@ -145,4 +151,8 @@ def _move(partial: str, name: str) -> None:
         os.chmod(partial, os.stat(partial).st_mode & (os.stat(name).st_mode | 0o700))
     beside = os.path.join(os.path.dirname(name), MARKER + os.path.basename(partial))
     shutil.move(partial, beside)
-    os.replace(beside, name)
+    try:
+        os.replace(beside, name)
+    except OSError:
+        os.unlink(beside)
+        raise

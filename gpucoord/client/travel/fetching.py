@@ -1,6 +1,7 @@
 """Brings back what a job made in its project's place on a node."""
 
 import contextlib
+import errno
 import json
 import os
 import time
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 
 PAUSES_S = (1, 2, 4, 8)  # after a link has broken, and nothing has arrived since the last time
 TRIES_WHILE_WRITTEN = 3
+# These errors are about one file's name or folder. A Mac's disk takes only names in UTF-8, and FAT has no `:` in them.
+OF_ONE_FILE = (
+    *(errno.ENOTDIR, errno.EEXIST, errno.EACCES, errno.EPERM, errno.ENOENT),
+    *(errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL),
+)
 
 
 @dataclass
@@ -70,6 +76,8 @@ class Fetch:
             answer = rpc.answer()
             if "has_not_run" in answer:
                 return False
+            if not _is_sound(answer):
+                raise GpuError(f"{node.name} sent a list of results that cannot be read, so the fetch was stopped")
             results: Results = answer
             self.fetched.later, self.fetched.is_whole = results["later"], self.fetched.is_whole and results["is_whole"]
             if requests := list(self._choose(node.name, results["files"])):
@@ -116,6 +124,24 @@ class Fetch:
                 continue
             try:
                 self._destination.put(request, node)
-            except (NotADirectoryError, FileExistsError, PermissionError) as error:
+            except OSError as error:
+                if error.errno not in OF_ONE_FILE:
+                    raise
                 self.fetched.refused[request["path"]] = f"it cannot be written here ({error.strerror})"
             self._done.add(f"{node} {request['path']}")
+
+
+def _is_sound(answer: "Results") -> bool:
+    """Whether a node's answer has the shape of `Results`. `Destination` checks where its paths lead."""
+    try:
+        files, later = answer["files"], answer["later"]
+        for name in (*later, *(each[key] for each in files for key in ("path", "source", "kind"))):
+            os.fsencode(name)
+        numbers = [number for each in files for number in (each["size"], abs(each["mtime_ns"]))]
+        return (
+            (type(files), type(later), type(answer["is_whole"])) == (list, list, bool)
+            and all(type(number) is int and 0 <= number < 2**63 for number in numbers)
+            and all(each["kind"][:1] in ("f", "x", "l") and "sent_digest" in each for each in files)
+        )
+    except (KeyError, TypeError, UnicodeError):
+        return False

@@ -17,6 +17,7 @@ from gpucoord.node_programs.common import files
 CHUNK = 2**20
 # A file that was changed this recently can change again and keep its times. Some file systems count whole seconds.
 TICK_NS, SECONDS_TICK_NS = 20_000_000, 2_000_000_000
+NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # A link that leads to itself may have a folder's name.
 
 
 class Changed(Exception):
@@ -80,7 +81,9 @@ class Digests:
         try:
             found = found or (None if self._may_be_remote else os.lstat(self._root + path))
             return (found and self._recall(path, found)) or self._read(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in NO_SUCH_PATH:
+                raise
             return None
 
     def save(self, wanted: Iterable[str] | None = None) -> None:

@@ -20,6 +20,7 @@ from gpucoord.node_programs.common.json_types import (
 )
 from gpucoord.node_programs.project import git_checkout, place, results, store, writing
 from gpucoord.node_programs.project.digests import Changed, chunks_of, verified
+from gpucoord.node_programs.project.listing import OWN_FOLDER
 from gpucoord.node_programs.project.place import Place
 from gpucoord.node_programs.project.store import Store
 from gpucoord.node_programs.user.staging import stage_sent
@@ -32,6 +33,8 @@ def receive(token: str, node: str, job: SubmittedJob, from_a_node: bool) -> Stag
     """Read an `Offer`, answer with what is lacking here, read that, and stage the job."""
     wire.send(is_ready=True)
     offer: Offer = json.loads(_read_whole())
+    if odd := [path for path in (*offer["code"], *offer["data"], *offer["submodules"]) if not _is_in_project(path)]:
+        return {"problem": f"{odd[0]!r} is not a path in the project: rename it", "summary": "its files did not arrive"}
     os.umask(job["umask"])
     root = place.root_for(offer["sent"]["root"], f"{job['account']} {job['env'].get('GPU_USER', '')}")
     kept, broken = Store.of(root), _drop_broken_links(offer, root)
@@ -60,6 +63,11 @@ def receive(token: str, node: str, job: SubmittedJob, from_a_node: bool) -> Stag
             ),
         ][:MOST_REMARKS]
     return staged
+
+
+def _is_in_project(path: str) -> bool:
+    parts = path.split("/")
+    return "\0" not in path and {"", ".", "..", ".git", OWN_FOLDER}.isdisjoint(parts)
 
 
 def _take_in(offer: Offer, here: Place, kept: Store, job: SubmittedJob) -> JobCode:
