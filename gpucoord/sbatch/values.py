@@ -12,6 +12,7 @@ from gpucoord.common.errors import BadRequest
 from gpucoord.common.moments import parse_moment
 from gpucoord.common.strings import excerpt
 from gpucoord.common.units import MINUTE
+from gpucoord.node_programs.jobs.batch_environment import MOST_HOSTS
 
 if TYPE_CHECKING:
     from gpucoord.node_programs.common.json_types import BatchSignal
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 MIB_IN = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
 SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 NAMED_TIMES = {"midnight": "00:00", "elevenses": "11:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
-MOST_HOSTS = 10_000
 SIGNAL_BEFORE_S = 60
 
 

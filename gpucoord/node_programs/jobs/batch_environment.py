@@ -10,6 +10,7 @@ from gpucoord.node_programs.common import host
 from gpucoord.node_programs.common.json_types import Batch, LeaseFile
 
 NO_ARRAY_TASK = "4294967294"  # what Slurm puts for %a in a job that is no array
+MOST_HOSTS = 10_000
 WIDEST_NUMBER = 10
 PROGRAMS = "GPU_BATCH_PROGRAMS"  # names the folder with the job's own `srun`
 OTHER_NODE = "steps"  # the program that the job runs on each node without its script
@@ -72,7 +73,7 @@ def node_list(nodes: Sequence[str]) -> str:
 
 
 def host_names(text: str) -> list[str]:
-    """Return the names in `n[01-03,7],big`."""
+    """Return the names in `n[01-03,7],big`. Raise ValueError if it is no such list, or if it is absurdly long."""
     names = []
     for word in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
         if not (match := re.fullmatch(r"([^\[]*)\[([^\]]*)\](.*)", word)):
@@ -82,6 +83,8 @@ def host_names(text: str) -> list[str]:
         for first, _, last in (part.partition("-") for part in ranges.split(",")):
             for number in range(int(first), int(last or first) + 1):
                 names += host_names(f"{before}{number:0{len(first)}}{after}")
+                if len(names) > MOST_HOSTS:
+                    raise ValueError("too many names")
     return names
 
 

@@ -99,8 +99,10 @@ class Options:
         text = self.values.get(name, "")
         try:
             if "/" in text:
-                with open(text) as file:
+                with open(text, encoding="utf-8-sig") as file:
                     text = ",".join(file.read().split())
+                if not text and name == "nodelist":  # The step would otherwise run on any node.
+                    raise Refused(f"--nodelist={self.values[name]} is an empty file: put the nodes' names in it")
             return list(dict.fromkeys(host_names(text)))
         except (OSError, ValueError):
             raise Refused(f"--{name}={text} is neither a list of nodes nor a file with one") from None

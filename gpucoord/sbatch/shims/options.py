@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Iterator
 from typing import NoReturn
 
 from gpucoord import __version__
@@ -33,10 +34,20 @@ class Options(argparse.ArgumentParser):
             self.switch(*flags, about="This has no meaning here, and is ignored.")
 
     def read(self, words: list[str]) -> argparse.Namespace:
-        args, unknown = self.parse_known_intermixed_args(words)
+        args, unknown = self.parse_known_intermixed_args(list(self._with_values_attached(words)))
         if unknown:
             raise not_built(self.prog, unknown[0].partition("=")[0])
         return args
+
+    def _with_values_attached(self, words: list[str]) -> Iterator[str]:
+        """As in getopt, the word after an option is its value even if it begins with a minus, as in `-S -t`."""
+        valued = {flag for action in self._actions if action.nargs is None for flag in action.option_strings}
+        rest = list(words)
+        while rest:
+            word = rest.pop(0)
+            if word in valued and rest and rest[0].startswith("-"):
+                word += ("=" if word.startswith("--") else "") + rest.pop(0)
+            yield word
 
     def error(self, message: str) -> NoReturn:
         raise BadRequest(f"{message}. See `{self.prog} --help`")
