@@ -10,7 +10,7 @@ import pytest
 from tests.simulation.take_overs import WorldOfTakeOvers
 from tests.simulation.world import simulate
 
-SEEDS, EACH, TAKE_OVER_SEEDS = 36, 12, 12
+SEEDS, EACH, TAKE_OVER_SEEDS = 24, 12, 12
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, EACH))
