@@ -107,6 +107,7 @@ def fetch_from(answer):
 @example([("a", "lb/.."), ("b", "l.")])
 @example([("n" * 255, "f")])
 @example([("a", "l")])
+@example([("a", "f"), ("a/b", "la/a"), ("a/b", "la/a")])
 def test_no_path_or_link_from_a_node_gets_out_or_keeps_back_the_other_results(files):
     assert "sound" in fetch_from(answer_with([*files, ("sound", "f")])).files
 
@@ -148,6 +149,7 @@ def digests(files):
 @fewer
 @given(FILES, FILES, st.sampled_from([CONTENT, CONTENT, b"changed"]), st.none() | st.integers(0, 40))
 @example([("a", "la")], [], CONTENT, None)
+@example([], [("a", "l\0")], CONTENT, None)
 @example([], [("../../new", "f")], CONTENT, None)
 @example([], [("a", f"l{ROOT}/outside"), ("a/file", "f")], CONTENT, None)
 def test_no_offer_writes_outside_the_place_or_spoils_it_for_the_next(code, data, content, cut):

@@ -13,7 +13,7 @@ from gpucoord.client.travel.destination import Destination, Fetched
 from gpucoord.client.travel.sending import Progress
 from gpucoord.client.travel.sent_record import SentRecord
 from gpucoord.common.errors import GpuError
-from gpucoord.node_programs.common import wire
+from gpucoord.node_programs.common import files, wire
 from gpucoord.ssh.login import NodeLost
 from gpucoord.ssh.node_access import JobRpc, NodeAccess
 
@@ -127,6 +127,7 @@ class Fetch:
             except OSError as error:
                 if error.errno not in OF_ONE_FILE:
                     raise
+                files.remove(partial)  # It may be a link by now, which the next fetch must not write through.
                 self.fetched.refused[request["path"]] = f"it cannot be written here ({error.strerror})"
             self._done.add(f"{node} {request['path']}")
 
@@ -134,14 +135,14 @@ class Fetch:
 def _is_sound(answer: "Results") -> bool:
     """Whether a node's answer has the shape of `Results`. `Destination` checks where its paths lead."""
     try:
-        files, later = answer["files"], answer["later"]
-        for name in (*later, *(each[key] for each in files for key in ("path", "source", "kind"))):
+        listed, later = answer["files"], answer["later"]
+        for name in (*later, *(each[key] for each in listed for key in ("path", "source", "kind"))):
             os.fsencode(name)
-        numbers = [number for each in files for number in (each["size"], abs(each["mtime_ns"]))]
+        numbers = [number for each in listed for number in (each["size"], abs(each["mtime_ns"]))]
         return (
-            (type(files), type(later), type(answer["is_whole"])) == (list, list, bool)
+            (type(listed), type(later), type(answer["is_whole"])) == (list, list, bool)
             and all(type(number) is int and 0 <= number < 2**63 for number in numbers)
-            and all(each["kind"][:1] in ("f", "x", "l") and "sent_digest" in each for each in files)
+            and all(each["kind"][:1] in ("f", "x", "l") and "sent_digest" in each for each in listed)
         )
     except (KeyError, TypeError, UnicodeError):
         return False

@@ -33,7 +33,8 @@ def receive(token: str, node: str, job: SubmittedJob, from_a_node: bool) -> Stag
     """Read an `Offer`, answer with what is lacking here, read that, and stage the job."""
     wire.send(is_ready=True)
     offer: Offer = json.loads(_read_whole())
-    if odd := [path for path in (*offer["code"], *offer["data"], *offer["submodules"]) if not _is_in_project(path)]:
+    offered = (*offer["code"].items(), *offer["data"].items(), *offer["submodules"].items())
+    if odd := [path for path, digest in offered if "\0" in digest or not _is_in_project(path)]:
         return {"problem": f"{odd[0]!r} is not a path in the project: rename it", "summary": "its files did not arrive"}
     os.umask(job["umask"])
     root = place.root_for(offer["sent"]["root"], f"{job['account']} {job['env'].get('GPU_USER', '')}")
