@@ -140,7 +140,7 @@ class Node:
     def _end(self, run, **ending):
         run.ending, run.ended_at = ending, self.world.clock.now
         self.world.note(f"{self.name}: {run.token[:6]}.{run.attempt} {ending['outcome']}")
-        if run.job.gives_up_claim(ending) and self.claims.get(run.token) is run:
+        if run.job.gives_up_claim(ending, run.rank) and self.claims.get(run.token) is run:
             del self.claims[run.token]
         self.work = [work for work in self.work if work.run is not run]
         if ending["outcome"] != "lost" and run.began_at is not None and self.world.strikes(0.1):

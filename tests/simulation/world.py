@@ -90,9 +90,9 @@ class Job:
     def may_restart(self):
         return self.request.restart
 
-    def gives_up_claim(self, ending):
+    def gives_up_claim(self, ending, rank):
         has_crashed = ending["outcome"] == "lost" or (ending["outcome"] == "exited" and ending["exit_code"])
-        may_follow_peer = self.request.rendezvous and not self.request.is_batch
+        may_follow_peer = self.request.rendezvous and (rank or not self.request.is_batch)
         is_cut_short = ending["outcome"] in ("preempted", "requeued") or may_follow_peer
         return self.request.may_start_again and (is_cut_short or (self.request.restart and has_crashed))
 
