@@ -32,6 +32,8 @@ SUMMED_UP = {"completed": Event.FINISHED, "failed": Event.FAILED, "lost": Event.
 
 
 def wants(hook: Hook, message: Message) -> bool:
+    if hook.person and message.event in (Event.BOOSTED, Event.BOOST_ENDED):  # A boost of `kim` is one of `lab/kim` too.
+        return not set(message.to).isdisjoint(names_of(hook.person))
     if hook.person:  # Only the whole name counts, because anybody can set $GPU_USER.
         return message.is_posted and hook.person in message.to and message.event not in FOR_THE_TEAM
     names = {name for owner in message.to for name in names_of(owner)}

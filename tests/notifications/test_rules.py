@@ -362,8 +362,9 @@ def test_only_the_latest_news_of_a_subject_waits_and_a_persons_own_hook_gets_non
     for message in news:
         desk.ledger.messages.announce(desk.notifier.address(message, desk.now), {})
     assert (desk.run(MINUTE).events, desk.inbox()) == (["resumed", "joined", "boosted"], [])
-    for person, wanted in (("ann", ["boosted"]), ("lab/ann", [])):
+    for person, wanted in (("ann", ["boosted"]), ("lab/ann", ["boosted"]), ("lab/kim", [])):
         assert [each.event for each in news if wants(personal_hook("apprise", person, ""), each)] == wanted
+    assert not wants(personal_hook("apprise", "lab/ann", ""), Message(Event.FAILED, desk.now, ("ann",), "x", "gpu"))
 
 
 def test_wrapped_commands_are_similar_only_if_they_run_the_same_programs():
