@@ -129,6 +129,7 @@ def test_a_certificate_must_be_trusted(tmp_path):
     with Chat().with_tls(tmp_path / "certificate") as server:
         result = send(f"jsons://{server.address}/json/{TOKEN}")
     assert (result[:2], server.posts) == ((Verdict.RETRY, "its certificate is not trusted"), {})
+    assert "SSL_CERT_FILE" in result.fix
 
 
 def test_doctor_finds_a_bad_url_and_a_missing_extra_and_names_the_hook_once(monkeypatch):

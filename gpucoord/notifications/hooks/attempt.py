@@ -19,7 +19,15 @@ from gpucoord.config.hooks import signing_key_of, url_of
 from gpucoord.model.messages import Event, Message
 from gpucoord.model.settings import Hook
 from gpucoord.notifications.hooks import payloads, short_process, through_apprise
-from gpucoord.notifications.hooks.responses import CHECK_NETWORK, GONE, Result, Verdict, hidden_failure, read_response
+from gpucoord.notifications.hooks.responses import (
+    CHECK_NETWORK,
+    GONE,
+    Result,
+    Verdict,
+    hidden_failure,
+    read_response,
+    without_response,
+)
 
 POST = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "post.py")]
 
@@ -90,7 +98,7 @@ async def _post(hook: Hook, message_id: str, body: str, gone: str | None) -> Res
     code, output = await short_process.run(POST, json.dumps(request), PIPE, hook.timeout)
     answer = json.loads(output) if code == 0 else {"error": "the request was cut short"}
     if "error" in answer:
-        return Result(Verdict.RETRY, answer["error"], CHECK_NETWORK)
+        return without_response(answer["error"])
     if hook.kind == "discord" and answer["status"] == 404:  # Discord restricts an address that tries again
         return GONE._replace(gone=digest)
     result = read_response(**answer, url=url, now=time.time())

@@ -29,8 +29,16 @@ class Result(NamedTuple):
 
 
 CHECK_NETWORK = "check that the coordinator's machine can reach it; a proxy goes in $https_proxy"
+TLS_FIXES = {
+    "TLS failed": "check the URL's port, and that the server uses TLS there",
+    "its certificate is not trusted": "check the server's certificate. A lab's own authority goes in $SSL_CERT_FILE",
+}
 NEW_URL = "make a new webhook, and give this hook its URL"
 GONE = Result(Verdict.RETRY, "HTTP 404: Discord does not know this webhook, so it is not used again", NEW_URL)
+
+
+def without_response(cause: str) -> Result:
+    return Result(Verdict.RETRY, cause, TLS_FIXES.get(cause, CHECK_NETWORK))
 
 
 def read_response(status: int, headers: Mapping[str, str], body: str, url: str, now: float) -> Result:

@@ -12,7 +12,7 @@ from gpucoord.model.messages import Message
 from gpucoord.model.settings import Hook
 from gpucoord.notifications.hooks import short_process
 from gpucoord.notifications.hooks.apprise_types import Answer, Request, Text
-from gpucoord.notifications.hooks.responses import CHECK_NETWORK, Result, Verdict, error_code_in, read_response
+from gpucoord.notifications.hooks.responses import Result, Verdict, error_code_in, read_response, without_response
 
 PROGRAM = [sys.executable, "-P", "-m", "gpucoord.notifications.other_chats.main"]
 # With a member's URL, the process gets only these of the coordinator's variables.
@@ -60,7 +60,7 @@ def _result(answer: Answer, url: str) -> Result:
     if "refusal" in answer:  # The messages wait, because a change of the config may put it right.
         return Result(Verdict.RETRY, *REFUSALS[answer["refusal"]])
     if "error" in answer:
-        return Result(Verdict.RETRY, answer["error"], CHECK_NETWORK)
+        return without_response(answer["error"])
     if code := answer.get("smtp_code"):
         if 400 <= code < 500:
             return Result(Verdict.RETRY, f"SMTP {code}", "none, unless it lasts; it is retried by itself")
