@@ -31,7 +31,10 @@ def read(args: argparse.Namespace) -> tuple[float | None, float | None]:
         return _month(today.year, today.month - (word == "last"))
     if not re.fullmatch(r"(19[89]|2[0-9][0-9])[0-9]-(0?[1-9]|1[0-2])", word):
         raise BadRequest(f"--month {args.month!r} is not a month: write it like 2027-03, or write last or this")
-    return _month(*map(int, word.split("-")))
+    since, until = _month(*map(int, word.split("-")))
+    if since > time.time():
+        raise BadRequest(f"--month {word} has not begun: give an earlier month, or write last or this")
+    return since, until
 
 
 def before(since: float, until: float, is_month: bool) -> tuple[float, float] | None:

@@ -34,6 +34,11 @@ def test_a_month_and_the_one_before_follow_the_local_calendar(today, month, edge
         assert periods.before(since, until, is_month=True) == (earlier, since)
 
 
+def test_a_month_that_has_not_begun_is_refused_by_the_flag_that_was_typed():
+    with pytest.raises(GpuError, match="--month 2999-01 has not begun"):
+        periods.read(Namespace(month="2999-01", since=None, until=None))
+
+
 def test_any_other_period_is_compared_with_one_as_long():
     assert [periods.before(since, 900, is_month=False) for since in (600, 0)] == [(300, 600), None]
 

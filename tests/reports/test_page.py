@@ -96,6 +96,8 @@ def test_the_figures_agree_with_the_text_report_and_with_each_other(make):
         held, *_, text_wait, _, text_cost = in_text[name.lower()]
         assert (used, wait.replace(" ", "")) == (held, text_wait)
         assert figure(cost) == pytest.approx(figure(text_cost), abs=0.051)
+    *energies, all_energy = (figure(cells[-2]) for cells in in_text.values())
+    assert sum(energies) < all_energy and "total kWh includes GPUs that nobody used" in " ".join(lines)
     held, active, idle = in_text["total"][:3]
     assert page.table("Busy") == {"Busy": [active], "Held, but idle": [idle], "Total": [held]}
     seen, busy = re.search(r"Of (\S+) GPU-hours seen, (\d+%)", " ".join(lines)).groups()

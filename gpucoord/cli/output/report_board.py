@@ -102,6 +102,8 @@ def _facts(report: Report) -> list[str]:
     facts.append(f"GPUs were short for {short}." if report["contended_h"] else "GPUs were never short.")
     if report["trespasses"]:
         facts.append(f"Trespasses: {report['trespasses']}.")
+    if _figure(total, "energy_kwh") > 1.01 * sum(_figure(row, "energy_kwh") for row in report["rows"]):
+        facts.append("The total kWh includes GPUs that nobody used.")
     if report["unpriced_h"]:
         facts.append(f"The cost leaves out {_number(report['unpriced_h'])} GPU-hours, whose model has no price.")
     return wrap(" ".join(facts), "")

@@ -86,7 +86,7 @@ def busy_table(report: Report) -> list[Element]:
 
 def replay_table(replay: OneMoreNode) -> Element:
     cases = [
-        ("Today", "wait", replay["mean_wait_h"], replay["max_wait_h"]),
+        ("Current nodes", "wait", replay["mean_wait_h"], replay["max_wait_h"]),
         (
             words.many(replay["gpus"], "more GPU"),
             "busy",
