@@ -33,6 +33,8 @@ async def check(settings: SlackSettings, app: SlackApp | None) -> list[Finding]:
     async with connect(settings.api_url, tokens, lambda envelope: None) as connection:
         bot = await connection.call("auth.test")
         findings += _of_bot_token(bot)
+        if bot.get("error") in problems.BAD_TOKEN:  # Both tokens are often wrong together, as after a new app.
+            return [*findings, await _of_socket(connection, None)]
         if "error" in bot:
             return findings
         if app:
@@ -43,7 +45,8 @@ async def check(settings: SlackSettings, app: SlackApp | None) -> list[Finding]:
 
 def _of_bot_token(answer: Answer) -> list[Finding]:
     if error := answer.get("error"):
-        return [Finding("problem", SUBJECT, f"the bot token was not accepted ({error})", problems.fix_for(error))]
+        what = "the bot token was not accepted" if error in problems.BAD_TOKEN else "the tokens could not be checked"
+        return [Finding("problem", SUBJECT, f"{what} ({error})", problems.fix_for(error))]
     who = f"@{excerpt(answer.get('user', '?'))} in {excerpt(answer.get('team', '?'))}"
     findings = [Finding("ok", SUBJECT, f"the bot token works, as {who}")]
     if "scopes" not in answer:

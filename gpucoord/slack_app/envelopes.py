@@ -30,6 +30,7 @@ class Click:
     action: Action
     ticket: Ticket
     news: list[Block]  # the part of the message that stays
+    is_in_list: bool  # The message is an answer to `/gpu mine`.
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def read(envelope: Envelope) -> Incoming | None:
             workspace, user_id, name = home or payload["team"]["id"], user["id"], user.get("username")
             if not (ticket := Ticket.read(pressed["value"])):
                 return None
-            what = Click(Action(pressed["action_id"]), ticket, _news_in(payload.get("message") or {}))
+            is_in_list = bool((payload.get("container") or {}).get("is_ephemeral"))
+            what = Click(Action(pressed["action_id"]), ticket, _news_in(payload.get("message") or {}), is_in_list)
         else:
             return None
         if not (ID.fullmatch(workspace) and ID.fullmatch(user_id)):

@@ -42,7 +42,7 @@ def overview(snapshot: Snapshot, now: float) -> tuple[str, list[Block]]:
         else:
             sections.append(lines)
     if waiting := _waiting_line(snapshot, now):
-        sections.append([waiting])
+        sections.append([waiting, "Free GPUs may be held for them."] if any(free.values()) else [waiting])
     return headline, [blocks.markup(f"*{headline}*"), *map(blocks.plain, sections)]
 
 

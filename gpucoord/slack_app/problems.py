@@ -36,7 +36,8 @@ def fix_for_socket(error: str) -> str:
         return (
             "make an app-level token with connections:write, under Basic Information, and put it in the `tokens_file`"
         )
-    return NETWORK if error.startswith("no connection") else "check that Socket Mode is on in the app's settings"
+    is_outage = error.startswith(("no connection", "HTTP 5", "ratelimited"))
+    return fix_for(error) if is_outage else "check that Socket Mode is on in the app's settings"
 
 
 def of_direct_message(answer: Answer) -> Result:

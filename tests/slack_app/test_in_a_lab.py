@@ -109,9 +109,14 @@ def test_somebody_links_looks_and_answers_from_slack(lab, slack):
     assert lab.state_of(held) == "running" and not [each for each in slack.direct("ann") if "free now" in each.text]
     slack.click("ann", asked, "Yes, release it").reply()
     lab.reaches(held, "released")
-    slack.receives("ann", "1 GPU is free now")
+    slack.receives("ann", "1 GPU is free now, on n1")
     stale = slack.click("ann", asked, "Extend 2h", body=shown).reply()
     assert "has ended since this message" in stale.text and "released" in stale.text and not stale.labels
+
+    for _ in range(2):
+        lab.gpu("reserve", "--at", "+1d", "--time", "1h")
+    listed = slack.click("ann", slack.ask("ann", "/gpu mine"), "Release").reply()
+    assert "The booking is cancelled" in listed.text and "see your other leases" in listed.text
 
     assert "takes no new work" in slack.ask("ann", f"/gpu drain n1:1 {HOSTILE}").text
     assert slack.board_shows("1 drained").edits

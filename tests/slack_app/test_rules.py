@@ -11,6 +11,7 @@ import pytest
 from gpucoord.common.errors import BadRequest, NotYours
 from gpucoord.config.read import parse
 from gpucoord.config.slack import read_tokens
+from gpucoord.coordinator.server.chat.commands import instead_of
 from gpucoord.model.request import Kind
 from gpucoord.model.slack import SlackUser
 from gpucoord.model.snapshot import NodeState, Snapshot
@@ -70,6 +71,17 @@ def test_doctor_tells_which_token_is_wrong(tmp_path):
             Path(settings.tokens_file).write_text("\n".join(tokens))
             [problem] = [each for each in asyncio.run(checks.check(settings, None)) if each.level == "problem"]
             assert "invalid_auth" in problem.text and words in problem.fix
+        Path(settings.tokens_file).write_text(f"{BOT} {APP}")
+        assert ["invalid_auth" in each.text for each in asyncio.run(checks.check(settings, None))] == [True, True]
+
+
+@pytest.mark.parametrize("method", ["*", "apps.connections.open"])
+def test_doctor_blames_no_token_or_setting_while_slack_is_down(tmp_path, method):
+    with Slack() as slack:
+        slack.always[method] = (503, {}, "down")
+        findings = asyncio.run(checks.check(parse(slack.config(tmp_path)).slack, None))
+    [problem] = [each for each in findings if each.level == "problem"]
+    assert "HTTP 503" in problem.text and "not accepted" not in problem.text and "it is retried" in problem.fix
 
 
 def test_the_manifest_in_the_docs_has_just_the_scopes_that_doctor_wants():
@@ -129,6 +141,11 @@ def test_repeats_floods_late_and_broken_envelopes_get_no_answer():
     assert [Ticket.read(value) for value in ("", "[]", "{}", '[1, "a", 1, [], 0]', "[" * 5000)] == [None] * 5
 
 
+def test_a_word_of_the_shell_is_not_taken_for_a_slip_of_an_admins_word():
+    assert all("/gpu mine" in instead_of(word) for word in ("release", "Extend", "mien"))
+    assert "only from a shell" in instead_of("reserve") and instead_of("resmue") == "try `/gpu resume`"
+
+
 def labels(lease, **options):
     return [each["text"]["text"] for each in buttons_of({"blocks": buttons.for_lease(lease, 0, **options)})]
 
@@ -165,6 +182,7 @@ def test_the_board_says_what_is_free_and_who_has_the_rest():
         *["🔴 n1: 0 of 2 free", "• ann: 2 GPUs, 2h left", ""],
         "⚪ n3: not answering",
         "⏳ Waiting: eve (4 GPUs)",
+        "Free GPUs may be held for them.",
     ]
 
 

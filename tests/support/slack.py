@@ -380,7 +380,7 @@ def _obey(slack, line):
 def _main():
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    with Slack(lambda text: print(text, flush=True)) as slack:
+    with Slack(lambda text: print(text, flush=True)) as slack, contextlib.suppress(KeyboardInterrupt):
         print(f"Add this to the coordinator's config:\n\n{slack.config(Path(sys.argv[1]).resolve())}", flush=True)
         for line in sys.stdin:
             try:

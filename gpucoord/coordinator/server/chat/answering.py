@@ -8,6 +8,7 @@ from gpucoord.common.errors import GpuError, NotYours
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.server.chat import clicks, commands, watches
 from gpucoord.coordinator.server.chat.chat_session import ChatSession
+from gpucoord.coordinator.server.chat.lease_cards import own_leases
 from gpucoord.slack_app import blocks, envelopes
 from gpucoord.slack_app.app import SlackApp
 from gpucoord.slack_app.blocks import Post
@@ -69,4 +70,7 @@ async def _reply_to(session: ChatSession, app: SlackApp, incoming: Incoming) -> 
     if isinstance(what := incoming.what, Command):
         return await commands.answer(session, app, what.channel, what.text)
     said, shown = await clicks.click(session, what.action, what.ticket)
+    # The answer replaces a whole list. Other leases' buttons stay away, because a second tap could land on one.
+    if what.is_in_list and any(lease.label != what.ticket.lease for lease in own_leases(session)):
+        shown = [*shown, blocks.footnote("Type `/gpu mine` to see your other leases again.")]
     return blocks.post(said, *what.news, blocks.plain(said), *shown) | {"replace_original": True}

@@ -13,7 +13,7 @@ from gpucoord.common.strings import count, excerpt, nearest
 from gpucoord.common.units import format_moment
 from gpucoord.coordinator.server.chat import watches
 from gpucoord.coordinator.server.chat.chat_session import ChatSession
-from gpucoord.coordinator.server.chat.lease_cards import card
+from gpucoord.coordinator.server.chat.lease_cards import card, own_leases
 from gpucoord.coordinator.server.operations import admin, maintenance
 from gpucoord.model.needs import LONGEST_LABEL
 from gpucoord.slack_app import blocks
@@ -22,6 +22,7 @@ from gpucoord.slack_app.blocks import Post
 from gpucoord.slack_app.overview import overview
 
 MOST_CARDS = 8
+DONE_BY_BUTTONS = ("release", "extend", "cancel", "stop", "kill", "keep", "show")
 HELP = """`/gpu` shows what is free, and who has the rest.
 `/gpu mine` shows your leases and your place in line.
 `/gpu tell 4` tells you once when 4 GPUs are free. `/gpu tell off` cancels that.
@@ -43,9 +44,15 @@ async def answer(session: ChatSession, app: SlackApp, channel: str, text: str) -
     first, *words = html.unescape(text).split() or ["status"]  # Slack escapes &, < and > in what was typed.
     if command := COMMANDS.get(first.lower()):
         return await command(Typed(session, app, channel, words))
-    guess = nearest(first, COMMANDS)
-    fix = f"try `/gpu {guess}`" if guess else "`/gpu help` lists what there is. Jobs start only from a shell"
-    raise BadRequest(f"there is no `/gpu {excerpt(first, 20)}`: {fix}")
+    raise BadRequest(f"there is no `/gpu {excerpt(first, 20)}`: {instead_of(first)}")
+
+
+def instead_of(word: str) -> str:
+    if word.lower() in DONE_BY_BUTTONS:
+        return "type `/gpu mine`, and use the lease's buttons"
+    if guess := nearest(word, COMMANDS, cutoff=0.7):  # With less, `reserve` would count as a slip for `resume`.
+        return f"try `/gpu {guess}`"
+    return "`/gpu help` lists what there is. Jobs start only from a shell"
 
 
 async def _status(typed: Typed) -> Post:
@@ -58,9 +65,8 @@ async def _status(typed: Typed) -> Post:
 
 
 async def _mine(typed: Typed) -> Post:
-    session, caller, watch = typed.session, typed.session.caller(), typed.session.link.watch
-    live = [lease for lease in session.ledger.live.values() if caller.owns(lease) and not lease.sweep]
-    live.sort(key=lambda lease: (not lease.reclaim_at, not lease.holding))
+    session, watch = typed.session, typed.session.link.watch
+    live = own_leases(session)
     summary = f"You have {count(len(live), 'lease')}." if live else "You have no leases."
     shown = [block for lease in live[:MOST_CARDS] for block in card(session, lease)] or [blocks.plain(summary)]
     if len(live) > MOST_CARDS:

@@ -4,6 +4,7 @@ import time
 
 from gpucoord.api.leases import LeaseView
 from gpucoord.common.strings import commas, excerpt
+from gpucoord.common.units import MINUTE
 from gpucoord.coordinator.server.chat.chat_session import ChatSession
 from gpucoord.coordinator.server.operations.leases import live_view
 from gpucoord.model.lease import Lease, Reclaim, State
@@ -20,6 +21,13 @@ def title(lease: Lease) -> str:
     return f"{'sweep' if lease.is_sweep else 'lease'} {lease.label}" + (f" ({excerpt(name, 40)})" if name else "")
 
 
+def own_leases(session: ChatSession) -> list[Lease]:
+    """Return what `/gpu mine` lists, the most urgent first."""
+    caller = session.caller()
+    live = (lease for lease in session.ledger.live.values() if caller.owns(lease) and not lease.sweep)
+    return sorted(live, key=lambda lease: (not lease.reclaim_at, not lease.holding))
+
+
 def card(session: ChatSession, lease: Lease) -> list[Block]:
     now, view = time.time(), live_view(session, session.caller(), lease)
     text = blocks.without_paths(f"{blocks.capital(title(lease))} {_condition(lease, view, now)}.")
@@ -29,7 +37,8 @@ def card(session: ChatSession, lease: Lease) -> list[Block]:
 
 def _condition(lease: Lease, view: LeaseView, now: float) -> str:
     if lease.ended_at:
-        return f"ended {whole_minutes(now - lease.ended_at)} ago: {describe.ending(view)}"
+        when = "just now" if now - lease.ended_at < MINUTE else f"{whole_minutes(now - lease.ended_at)} ago"
+        return f"ended {when}: {describe.ending(view)}"
     if lease.is_sweep:
         return f"has {describe.progress(view)}{_place_in_line(view)}"
     if lease.state is State.STOPPING:

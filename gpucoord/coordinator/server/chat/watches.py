@@ -73,7 +73,8 @@ def _news(coordinator: Coordinator, snapshot: Snapshot, link: Link, gpus: int, n
     asked = admit(Lease(coordinator.ledger.newest_id + 1, "", link.account, link.user, request, now), snapshot, now)
     if max(free_by_node(snapshot).values(), default=0) < gpus:
         return None
-    if asked.id not in try_out(asked, coordinator.snapshot(now), now).ready:
+    if not (ready := try_out(asked, coordinator.snapshot(now), now).ready.get(asked.id)):
         return None
     are, them = ("is", "it") if gpus == 1 else ("are", "them")
-    return f"{count(gpus, 'GPU')} {are} free now. To take {them}, run: gpu reserve -g {gpus}"
+    where = f", on {ready.allocations[0].node.name}" if ready.allocations else ""
+    return f"{count(gpus, 'GPU')} {are} free now{where}. To take {them}, run: gpu reserve -g {gpus}"
