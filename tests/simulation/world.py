@@ -192,7 +192,8 @@ class World(logging.Handler):
         unfinished = "SELECT id, state FROM leases WHERE ended_at IS NULL"
         while not self._failure:
             left = self.disk.execute(unfinished).fetchall(), self.process.coordinator.ledger.outbox
-            if not any(left) and all(person.done() for person in people):
+            # A coordinator that was killed just after a commit does not have those orders in its memory.
+            if not (any(left) or self.process.is_dead) and all(person.done() for person in people):
                 await asyncio.gather(*people)
                 return
             assert self.clock.now < STORM_S + CALM_S, f"these never finished: {left}"
