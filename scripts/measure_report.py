@@ -13,7 +13,7 @@ from gpucoord.common.units import DAY
 from gpucoord.ledger.file import open_database
 from gpucoord.model.request import Kind, Request, Staging
 from gpucoord.model.request_json import to_json
-from gpucoord.model.usage import SLOT_S, slot_of
+from gpucoord.model.use.usage import SLOT_S, slot_of
 from scripts.measuring import GPUS, report, running_lab
 from tests.support.waiting import eventually
 

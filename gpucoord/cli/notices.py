@@ -6,9 +6,9 @@ from collections.abc import Collection
 
 from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
-from gpucoord.cli.new_nodes import join_new_nodes
 from gpucoord.cli.output import json_result
 from gpucoord.cli.output.terminal import say
+from gpucoord.cli.team.new_nodes import join_new_nodes
 from gpucoord.client.connect import connect, reach
 from gpucoord.common.errors import GpuError, Unreachable
 from gpucoord.common.strings import count

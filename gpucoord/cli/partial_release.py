@@ -5,7 +5,7 @@ import contextlib
 import os
 
 from gpucoord.api import operations as ops
-from gpucoord.cli.lease_ids import implied_lease
+from gpucoord.cli.lookup.lease_ids import implied_lease
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.json_result import set_result
 from gpucoord.cli.output.terminal import confirm, is_interactive, say

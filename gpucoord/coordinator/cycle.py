@@ -34,8 +34,8 @@ from gpucoord.model.custody import LostJob
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease, Slot
 from gpucoord.model.messages import OutboxRow
-from gpucoord.model.past_use import Span
 from gpucoord.model.snapshot import Node, Snapshot
+from gpucoord.model.use.past_use import Span
 from gpucoord.node_programs.common import coordinator_marker, host
 from gpucoord.notifications import losses
 from gpucoord.notifications.delivery import Delivery

@@ -9,8 +9,8 @@ from gpucoord.common.units import MINUTE
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease, State
-from gpucoord.model.past_use import History, Span
 from gpucoord.model.request import Kind
+from gpucoord.model.use.past_use import History, Span
 
 HALF_LIVES_LOADED = 10  # Older use counts for less than a thousandth.
 LEASES_LOADED = 2000

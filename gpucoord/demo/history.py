@@ -19,7 +19,7 @@ from gpucoord.model.needs import Needs
 from gpucoord.model.reading import GpuReading
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.settings import NodeSpec, Policy, Quotas
-from gpucoord.model.usage import NOBODY, SLOT_S, Figures, UsageKey, slices, slot_of
+from gpucoord.model.use.usage import NOBODY, SLOT_S, Figures, UsageKey, slices, slot_of
 from gpucoord.scheduler.simulator.live import Live
 from gpucoord.scheduler.simulator.replay import Run, replay
 from gpucoord.scheduler.simulator.trace import TraceJob

@@ -11,7 +11,7 @@ from gpucoord.api.leases import UsageSeries, UsageView
 from gpucoord.common.units import iso
 from gpucoord.ledger.file import transaction
 from gpucoord.model.lease import Lease
-from gpucoord.model.lease_usage import MEMORIES, Measure, Stretch, UsageRecord, UsageSample
+from gpucoord.model.use.lease_usage import MEMORIES, Measure, Stretch, UsageRecord, UsageSample
 
 SERIES_KEPT = 10_000
 COLUMNS = [name for name in UsageView.__annotations__ if name not in ("cpus", "memory_mib")]

@@ -25,12 +25,12 @@ from gpucoord.model.gate_orders import Change, Order
 from gpucoord.model.lease import Lease, Slot, State
 from gpucoord.model.maintenance import Maintenance
 from gpucoord.model.messages import BatchJob, OutboxRow
-from gpucoord.model.past_use import HandStarts, Span
 from gpucoord.model.reading import GpuReading
 from gpucoord.model.settings import NodeSpec
 from gpucoord.model.sweep import Tally
 from gpucoord.model.team import Boost, Login
-from gpucoord.model.usage import Figures, Footprint, JobShape, UsageKey, project_key, slot_of
+from gpucoord.model.use.past_use import HandStarts, Span
+from gpucoord.model.use.usage import Figures, Footprint, JobShape, UsageKey, project_key, slot_of
 from gpucoord.text.maintenance import drain_note
 
 WHOLE_NODE = ""  # the target of a drain that is not for one GPU

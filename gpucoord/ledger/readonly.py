@@ -15,8 +15,8 @@ from gpucoord.common.units import DAY
 from gpucoord.ledger import usage
 from gpucoord.ledger.rows import read_leases
 from gpucoord.model.lease import Lease
-from gpucoord.model.past_use import Span
-from gpucoord.model.usage import SLOT_S, Figures, Footprint, GaveUp, JobShape, PeriodUsage, UsageKey, project_key
+from gpucoord.model.use.past_use import Span
+from gpucoord.model.use.usage import SLOT_S, Figures, Footprint, GaveUp, JobShape, PeriodUsage, UsageKey, project_key
 
 # A sweep ran wherever one of its members did. A lease with no GPU has its nodes only in `cpus`.
 RAN_ON_NODE = """? IN (

@@ -6,8 +6,8 @@ from operator import attrgetter, mul
 from sqlite_utils import Database
 
 from gpucoord.common.units import DAY
-from gpucoord.model.past_use import Span
-from gpucoord.model.usage import Figures, Footprint, JobShape, UsageKey, slices
+from gpucoord.model.use.past_use import Span
+from gpucoord.model.use.usage import Figures, Footprint, JobShape, UsageKey, slices
 
 Entry = tuple[int, UsageKey, Figures]  # the figures of one key in one slot
 

@@ -8,11 +8,11 @@ from functools import cached_property
 from gpucoord.model.gate_orders import Report
 from gpucoord.model.lease import Lease
 from gpucoord.model.maintenance import Maintenance
-from gpucoord.model.past_use import History
 from gpucoord.model.reading import GpuReading, HostReading, Process
 from gpucoord.model.settings import Policy, Quotas
 from gpucoord.model.sweep import Tally
 from gpucoord.model.team import Boost
+from gpucoord.model.use.past_use import History
 
 
 class NodeState(StrEnum):

@@ -17,42 +17,55 @@ FIRST_LINE = b"exit 1\n"
 
 _BASE = "common.files common.host common.json_types common.procs"
 _RPC = f"{_BASE} common.wire jobs.recipes"
-_TMUX = "common.job_environment jobs.inheritance jobs.tmux jobs.tmux_server jobs.unix_groups"
-_START = f"{_BASE} {_TMUX} jobs.lease_watch jobs.supervisor_start jobs.sweep_grid jobs.warm_start"
-_GATE = f"gate.main {_START} common.coordinator_marker common.wire jobs.preflight jobs.recipes"
-_GATE += " gate.recovery gate.trespass_notice common.public_text common.terms jobs.visible_gpus"
+_TMUX = "common.job_environment jobs.inheritance jobs.starting.tmux jobs.starting.tmux_server jobs.unix_groups"
+_START = f"{_BASE} {_TMUX} jobs.lease_watch jobs.starting.supervisor_start jobs.sweep_grid jobs.starting.warm_start"
+_GATE = f"""
+    gate.main {_START} common.coordinator_marker common.wire jobs.preflight jobs.recipes gate.recovery
+    gate.trespass_notice common.public_text common.terms jobs.visible_gpus
+"""
 _CHECKS = f"{_RPC} common.job_environment jobs.command_check jobs.inheritance jobs.ports jobs.sweep_grid"
 _JOB = f"{_CHECKS} jobs.joblog"
-_LISTING = "project.code_rule project.digests project.git project.listing project.store project.writing"
-_LISTING += " common.meanwhile jobs.preflight"
-_PLACE = "project.git_checkout project.place project.run_times project.users"
+_LISTING = """
+    project.code_rule project.digests project.git project.listing project.store project.writing common.meanwhile
+    jobs.preflight
+"""
+_PLACE = "project.git_checkout project.travel.place project.travel.run_times project.users"
 _COPY = "project.code_copy project.mirror"
 _CONTAINERS = "containers.command containers.engines containers.monitors containers.running containers.stopping"
 _STAGE = f"containers.engines jobs.disks user.job_file user.staging user.staging_again project.freezing {_LISTING}"
-_STEPS = "steps.channel steps.first_node steps.layout steps.main steps.other_node steps.own_job steps.srun"
-_STEPS += " steps.srun_options steps.task_environment steps.tasks supervisor.batch_signals"
+_STEPS = """
+    steps.channel steps.first_node steps.layout steps.main steps.other_node steps.own_job steps.srun steps.srun_options
+    steps.task_environment steps.tasks supervisor.batch.batch_signals
+"""
 # The modules that each program gets. The first one has `main`. A test checks each list against the imports.
 PROGRAMS = {
-    "probe": "probe.main probe.compile_in_child probe.health probe.unified_memory probe.nvml probe.smi "
-    "probe.cgroups probe.machine probe.process_use probe.status_file probe.status_text common.public_text "
-    "probe.socket_proxy containers.engines containers.monitors containers.naming jobs.command_check "
-    "common.host common.json_types common.procs common.wire",
+    "probe": """
+        probe.main probe.compile_in_child probe.health probe.unified_memory probe.nvml probe.smi probe.cgroups
+        probe.machine probe.process_use probe.status_file probe.status_text common.public_text probe.socket_proxy
+        containers.engines containers.monitors containers.naming jobs.command_check common.host common.json_types
+        common.procs common.wire
+    """,
     "gate": _GATE,
     "member_gate": f"gate.installed {_GATE}",
-    "supervisor": "supervisor.main supervisor.activity supervisor.child supervisor.console supervisor.kill_tree "
-    f"supervisor.host_limits supervisor.memory_scope {_STEPS} supervisor.batch_programs common.real_slurm "
-    "supervisor.failure supervisor.error_text supervisor.batch_script jobs.batch_environment "
-    "supervisor.output_watch supervisor.window_files jobs.disks supervisor.fork_server jobs.warm_start "
-    f"supervisor.launch supervisor.shell_syntax supervisor.shells {_JOB} jobs.unix_groups {_CONTAINERS} "
-    f"supervisor.job_folder project.freezing project.provenance project.workspace {_LISTING} {_PLACE} {_COPY}",
-    "job_rpc": f"user.job_rpc {_STAGE} {_JOB} jobs.tmux_server project.provenance",
-    "travel_rpc": f"user.travel_rpc {_STAGE} {_PLACE} {_CHECKS} project.results",
+    "supervisor": f"""
+        supervisor.main supervisor.ending.activity supervisor.child supervisor.console supervisor.ending.kill_tree
+        supervisor.host_limits supervisor.memory_scope {_STEPS} supervisor.batch.batch_programs common.real_slurm
+        supervisor.ending.failure supervisor.ending.error_text supervisor.batch.batch_script jobs.batch_environment
+        supervisor.output_watch supervisor.window_files jobs.disks supervisor.fork_server jobs.starting.warm_start
+        supervisor.launch supervisor.shell_syntax supervisor.shells {_JOB} jobs.unix_groups {_CONTAINERS}
+        supervisor.job_folder project.freezing project.provenance project.workspace {_LISTING} {_PLACE} {_COPY}
+    """,
+    "job_rpc": f"user.job_rpc {_STAGE} {_JOB} jobs.starting.tmux_server project.provenance",
+    "travel_rpc": f"user.travel_rpc {_STAGE} {_PLACE} {_CHECKS} project.travel.results",
     "cleaning": f"user.cleaning {_RPC} {_TMUX} {_LISTING} {_COPY} project.users",
-    "entry": "entry.main entry.commands entry.relay entry.ssh_session entry.sshd entry.vscode entry.window "
-    "supervisor.activity supervisor.child supervisor.kill_tree supervisor.launch supervisor.shell_syntax "
-    f"supervisor.shells {_BASE} common.wire common.job_environment jobs.command_check jobs.inheritance jobs.joblog "
-    "jobs.ports jobs.preflight jobs.sweep_grid jobs.unix_groups supervisor.host_limits supervisor.memory_scope "
-    f"supervisor.batch_programs common.real_slurm supervisor.batch_script jobs.batch_environment {_CONTAINERS}",
+    "entry": f"""
+        entry.main entry.commands entry.relay entry.ssh_session entry.sshd entry.vscode entry.window
+        supervisor.ending.activity supervisor.child supervisor.ending.kill_tree supervisor.launch
+        supervisor.shell_syntax supervisor.shells {_BASE} common.wire common.job_environment jobs.command_check
+        jobs.inheritance jobs.joblog jobs.ports jobs.preflight jobs.sweep_grid jobs.unix_groups supervisor.host_limits
+        supervisor.memory_scope supervisor.batch.batch_programs common.real_slurm supervisor.batch.batch_script
+        jobs.batch_environment {_CONTAINERS}
+    """,
     "entry_rpc": f"entry.rpc {_BASE} common.wire",
     "recipe_rpc": f"user.recipe_rpc {_RPC}",
     "sweep_rpc": f"user.sweep_rpc jobs.sweep_grid common.wire {_BASE}",

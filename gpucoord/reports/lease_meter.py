@@ -8,8 +8,8 @@ from gpucoord.common.units import MINUTE
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease, State
-from gpucoord.model.lease_usage import MEMORIES, UsageRecord, UsageSample
 from gpucoord.model.snapshot import Snapshot
+from gpucoord.model.use.lease_usage import MEMORIES, UsageRecord, UsageSample
 from gpucoord.reports.meter import LONGEST_STEP_S
 from gpucoord.resources.own_use import sample_of
 

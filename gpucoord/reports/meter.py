@@ -12,7 +12,7 @@ from gpucoord.common.units import MINUTE
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState, Snapshot
-from gpucoord.model.usage import NOBODY, UNKNOWN, Figures, Footprint, JobShape, UsageKey, project_key, slices
+from gpucoord.model.use.usage import NOBODY, UNKNOWN, Figures, Footprint, JobShape, UsageKey, project_key, slices
 from gpucoord.resources import gpu_shares
 from gpucoord.resources.trespass import account_of
 

@@ -15,7 +15,7 @@ from gpucoord.ledger.ledger import Ledger
 from gpucoord.ledger.readonly import ReadOnlyLedger
 from gpucoord.model.lease import State
 from gpucoord.model.messages import Event, Message
-from gpucoord.model.usage import SLOT_S, Figures, slot_of
+from gpucoord.model.use.usage import SLOT_S, Figures, slot_of
 from gpucoord.notifications.notifier import Notifier
 from gpucoord.reports.meter import Meter
 from gpucoord.reports.summary import digest, hours, summarize, within_held

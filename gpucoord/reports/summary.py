@@ -9,7 +9,7 @@ from gpucoord.api.reports import Outgrowing, ReportRow, SizeTip, Summary, Totals
 from gpucoord.common.strings import count, names_of
 from gpucoord.common.units import DAY, HOUR, MINUTE, format_size
 from gpucoord.model.settings import Prices, Settings
-from gpucoord.model.usage import (
+from gpucoord.model.use.usage import (
     NO_GROUP,
     NO_PROJECT,
     NOBODY,

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from gpucoord.common.units import DAY
-from gpucoord.model.past_use import HandStarts
 from gpucoord.model.snapshot import Snapshot
+from gpucoord.model.use.past_use import HandStarts
 from gpucoord.resources.trespass import Trouble, find_incidents
 
 HALF_LIFE_S = 14 * DAY

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpucoord.model.lease import Lease
-from gpucoord.model.lease_usage import Measure, UsageSample
 from gpucoord.model.reading import Process, Use
 from gpucoord.model.snapshot import Gpu, Node, NodeState
+from gpucoord.model.use.lease_usage import Measure, UsageSample
 from gpucoord.resources.trespass import has_started, is_someone_elses
 
 MOSTLY_IDLE_PCT, FULL = 50, 0.9

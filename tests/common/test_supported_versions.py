@@ -7,7 +7,7 @@ import pytest
 from gpucoord.common.errors import GpuError
 from gpucoord.common.supported_versions import OLDEST, version_problems
 from gpucoord.ledger import file
-from gpucoord.node_programs.jobs import tmux
+from gpucoord.node_programs.jobs.starting import tmux
 from tests.conftest import CHECKOUT
 
 

@@ -12,9 +12,9 @@ from gpucoord.ledger.file import open_database
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Reclaim, Slot
-from gpucoord.model.past_use import Span
 from gpucoord.model.request import Admission, Staging
 from gpucoord.model.team import Boost, Login
+from gpucoord.model.use.past_use import Span
 from gpucoord.notifications.outbox_filter import inbox
 
 

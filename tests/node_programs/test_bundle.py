@@ -1,6 +1,7 @@
 """Each program's bundle is complete, and runs on a bare Python."""
 
 import ast
+import importlib
 import os
 import subprocess
 import sys
@@ -20,7 +21,7 @@ def imports(node):
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
-        is_package = node.module.rpartition(".")[0] == PACKAGE
+        is_package = node.module.startswith(PACKAGE) and hasattr(importlib.import_module(node.module), "__path__")
         yield from (f"{node.module}.{alias.name}" if is_package else node.module for alias in node.names)
     else:
         for child in ast.iter_child_nodes(node):

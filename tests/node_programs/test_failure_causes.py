@@ -8,7 +8,7 @@ import pytest
 from gpucoord.model.failure import Cause
 from gpucoord.node_programs.common import wire
 from gpucoord.node_programs.jobs.joblog import BLOCK, RecentOutput
-from gpucoord.node_programs.supervisor import error_text, failure
+from gpucoord.node_programs.supervisor.ending import error_text, failure
 from gpucoord.text.failures import WORDS
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 23.65 GiB"

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from gpucoord.node_programs.common import host, procs
-from gpucoord.node_programs.jobs import warm_start
+from gpucoord.node_programs.jobs.starting import warm_start
 from gpucoord.node_programs.supervisor import fork_server
 from tests.support.user import UNTIL_DONE
 from tests.support.waiting import eventually, is_running

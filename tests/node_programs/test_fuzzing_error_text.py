@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from gpucoord.model.failure import known_cause
 from gpucoord.node_programs.common import wire
-from gpucoord.node_programs.supervisor.failure import OomKills, find_cause, lines_of
+from gpucoord.node_programs.supervisor.ending.failure import OomKills, find_cause, lines_of
 from tests.support.mutations import damaged_text, sound_and
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "x.py", line 1, in <module>\n    f()\n'

@@ -11,7 +11,7 @@ from gpucoord.node_programs.common import files, host, job_environment
 from gpucoord.node_programs.jobs import inheritance
 from gpucoord.node_programs.supervisor import launch, memory_scope
 from gpucoord.node_programs.supervisor.host_limits import HostLimits
-from tests.entry.test_exec import reserve
+from tests.node_programs.entry.test_exec import reserve
 from tests.support.waiting import eventually
 
 THREADS = job_environment.THREAD_COUNTS

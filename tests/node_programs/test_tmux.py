@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpucoord.node_programs.jobs import tmux
+from gpucoord.node_programs.jobs.starting import tmux
 from tests.support.user import UNTIL_DONE
 from tests.support.waiting import eventually, is_running
 

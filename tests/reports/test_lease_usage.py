@@ -14,9 +14,9 @@ from gpucoord.ledger.ledger import Ledger
 from gpucoord.ledger.row_feed import rebuild
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Slot, State
-from gpucoord.model.lease_usage import MOST_STEPS, Measure, UsageRecord, UsageSample
 from gpucoord.model.reading import Use
 from gpucoord.model.snapshot import NodeState, Snapshot
+from gpucoord.model.use.lease_usage import MOST_STEPS, Measure, UsageRecord, UsageSample
 from gpucoord.reports.lease_meter import LeaseMeter
 from tests.resources.test_own_use import JOB, STRANGER, machine, work
 from tests.support.builders import queued, running

@@ -24,7 +24,7 @@ from gpucoord.model.reading import GpuReading, Process
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import NodeSpec, Policy, Settings
 from gpucoord.model.snapshot import Access, NodeState, Snapshot
-from gpucoord.model.usage import Figures, PeriodUsage, UsageKey
+from gpucoord.model.use.usage import Figures, PeriodUsage, UsageKey
 from gpucoord.reports.meter import Meter, sample_figures
 from gpucoord.reports.reporter import Reporter
 from gpucoord.reports.summary import summarize

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from gpucoord.model.lease import CpuSlot, Slot, State
-from gpucoord.model.lease_usage import Measure
 from gpucoord.model.reading import GpuReading, HostReading, Process, Use
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import Policy
 from gpucoord.model.snapshot import NodeState
+from gpucoord.model.use.lease_usage import Measure
 from gpucoord.resources.occupancy import judge
 from gpucoord.resources.own_use import sample_of
 from tests.support.builders import node, queued, running

@@ -10,8 +10,8 @@ from gpucoord.common.units import DAY, HOUR, MINUTE
 from gpucoord.config.read import parse
 from gpucoord.coordinator.fair_share_usage import FairShareUsage
 from gpucoord.model.lease import State
-from gpucoord.model.past_use import History, Span
 from gpucoord.model.team import Boost
+from gpucoord.model.use.past_use import History, Span
 from gpucoord.scheduler.order.fair_share import starting_use
 from gpucoord.scheduler.order.quotas import check_guarantees_fit
 from gpucoord.scheduler.order.run_time_estimates import likely_length

@@ -8,10 +8,10 @@ import pytest
 from gpucoord.common.units import DAY, HOUR, MINUTE
 from gpucoord.model.gate_orders import Report
 from gpucoord.model.lease import Lease, Outcome, Reclaim, State
-from gpucoord.model.past_use import History, Span
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import Policy, Quota, Quotas
 from gpucoord.model.snapshot import Snapshot
+from gpucoord.model.use.past_use import History, Span
 from gpucoord.scheduler.plan import plan
 from tests.support.builders import node, queued
 

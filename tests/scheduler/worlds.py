@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from gpucoord.common.units import HOUR
 from gpucoord.config.read import parse
-from gpucoord.model.past_use import History, Span
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Snapshot
+from gpucoord.model.use.past_use import History, Span
 from gpucoord.scheduler.explain.outlook import Outlook
 from gpucoord.scheduler.plan import plan
 from tests.support.builders import node, queued, running

@@ -3,7 +3,7 @@
 import os
 
 from gpucoord.node_programs.common import procs
-from tests.entry.test_exec import EVERY_BYTE
+from tests.node_programs.entry.test_exec import EVERY_BYTE
 from tests.support.waiting import eventually
 
 

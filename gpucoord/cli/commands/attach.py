@@ -11,9 +11,9 @@ Examples:
 import argparse
 import os
 
-from gpucoord.cli.lease_ids import lease_id
+from gpucoord.cli.lookup.lease_ids import lease_id
+from gpucoord.cli.lookup.session_lookup import lease_with_session
 from gpucoord.cli.output.terminal import say
-from gpucoord.cli.session_lookup import lease_with_session
 from gpucoord.client.follow import attach
 from gpucoord.client.follow.tracker import Tracker
 from gpucoord.common.errors import BadRequest

@@ -14,9 +14,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gpucoord.api.cluster import Finding
-from gpucoord.cli.new_nodes import join_new_nodes
 from gpucoord.cli.output.terminal import labelled, print_json, wrap
 from gpucoord.cli.setup import doctor_checks
+from gpucoord.cli.team.new_nodes import join_new_nodes
 from gpucoord.client import team_file
 from gpucoord.client.connect import reach
 from gpucoord.client.connection import NobodyListens

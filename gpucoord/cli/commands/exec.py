@@ -17,9 +17,9 @@ import argparse
 import os
 import re
 
-from gpucoord.cli.entry_lookup import lease_to_enter
 from gpucoord.cli.foreground.entered import run_inside
-from gpucoord.cli.lease_ids import lease_id
+from gpucoord.cli.lookup.entry_lookup import lease_to_enter
+from gpucoord.cli.lookup.lease_ids import lease_id
 from gpucoord.cli.verbs import load
 from gpucoord.common.errors import BadRequest
 

@@ -16,7 +16,7 @@ Examples:
 import argparse
 
 from gpucoord.api import operations as ops
-from gpucoord.cli.lease_ids import implied_lease, lease_id
+from gpucoord.cli.lookup.lease_ids import implied_lease, lease_id
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.json_result import add_json_flag, set_result
 from gpucoord.cli.output.terminal import say

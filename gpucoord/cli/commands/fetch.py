@@ -17,7 +17,7 @@ import os
 from typing import TYPE_CHECKING
 
 from gpucoord.cli.interrupts import raise_on_interrupt
-from gpucoord.cli.lease_ids import add_id_argument, lease_to_look_at
+from gpucoord.cli.lookup.lease_ids import add_id_argument, lease_to_look_at
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output import fetch_report
 from gpucoord.cli.output.json_result import set_result

@@ -17,7 +17,7 @@ from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
 from gpucoord.api.leases import LeaseView
 from gpucoord.cli import periods
-from gpucoord.cli.lease_ids import lease_id
+from gpucoord.cli.lookup.lease_ids import lease_id
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output import member_table
 from gpucoord.cli.output.spreadsheet import write_csv

@@ -19,10 +19,10 @@ import contextlib
 
 from gpucoord.api import operations as ops
 from gpucoord.api.team import Membership, Team
-from gpucoord.cli.keep_out import keep_out
-from gpucoord.cli.new_nodes import find_joined_nodes
 from gpucoord.cli.output.json_result import add_json_flag, set_result
 from gpucoord.cli.output.terminal import confirm, is_interactive, say
+from gpucoord.cli.team.keep_out import keep_out
+from gpucoord.cli.team.new_nodes import find_joined_nodes
 from gpucoord.client import team_file
 from gpucoord.client.connect import reach
 from gpucoord.client.node_routes import joined_access

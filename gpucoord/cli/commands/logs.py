@@ -21,9 +21,9 @@ import re
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from gpucoord.cli.lease_ids import add_id_argument
+from gpucoord.cli.lookup.lease_ids import add_id_argument
+from gpucoord.cli.lookup.session_lookup import lease_with_session
 from gpucoord.cli.output.terminal import say
-from gpucoord.cli.session_lookup import lease_with_session
 from gpucoord.client.follow.member_logs import MemberLogs
 from gpucoord.client.follow.offline_lookup import OfflineLease
 from gpucoord.client.follow.output import copy_output, find_tail

@@ -23,10 +23,10 @@ from collections.abc import Callable
 
 from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
-from gpucoord.cli import slack_link
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.json_result import add_json_flag, set_result
 from gpucoord.cli.output.terminal import say
+from gpucoord.cli.team import slack_link
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import count, printable
 

@@ -25,7 +25,7 @@ import signal
 from typing import TYPE_CHECKING
 
 from gpucoord.api import operations as ops
-from gpucoord.cli.lease_ids import implied_lease, lease_id, no_lease
+from gpucoord.cli.lookup.lease_ids import implied_lease, lease_id, no_lease
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.json_result import add_json_flag
 from gpucoord.cli.output.terminal import confirm, is_interactive, say

@@ -27,7 +27,7 @@ from typing import TYPE_CHECKING
 
 from gpucoord.api import operations as ops
 from gpucoord.cli.interrupts import raise_on_interrupt
-from gpucoord.cli.lease_ids import lease_id
+from gpucoord.cli.lookup.lease_ids import lease_id
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.terminal import say
 from gpucoord.cli.output.transfer_progress import TransferProgress

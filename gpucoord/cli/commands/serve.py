@@ -37,7 +37,7 @@ from gpucoord.client.service.start_stop import (
 from gpucoord.common.errors import BadRequest, GpuError, NotYours, Unreachable
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load
-from gpucoord.node_programs.jobs import tmux
+from gpucoord.node_programs.jobs.starting import tmux
 
 ALIVE_S = 8  # for an answer from the coordinator that is to be replaced
 ASKING_S = 70  # longer than a coordinator waits for its nodes

@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING
 from gpucoord.api import operations as ops
 from gpucoord.cli import sweep_members
 from gpucoord.cli.failure_advice import Findings, look_into
-from gpucoord.cli.lease_ids import add_id_argument, lease_to_look_at
+from gpucoord.cli.lookup.lease_ids import add_id_argument, lease_to_look_at
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output import member_table, usage_board
 from gpucoord.cli.output.spreadsheet import write_csv

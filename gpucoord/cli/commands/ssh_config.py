@@ -118,7 +118,7 @@ def _is_lease(name: str, login: str | None) -> bool:
 
 
 def _lease_named(name: str) -> "contextlib.AbstractContextManager[Tracker | OfflineLease]":
-    from gpucoord.cli.entry_lookup import lease_to_enter
+    from gpucoord.cli.lookup.entry_lookup import lease_to_enter
 
     if not (parts := host_names.parse(name)):
         raise BadRequest(f"{name!r} is not the name of a lease: for lease 12, use `ssh gpu-12`")
@@ -127,7 +127,7 @@ def _lease_named(name: str) -> "contextlib.AbstractContextManager[Tracker | Offl
 
 
 def _connect(name: str, user: str) -> None:
-    from gpucoord.cli.entry_lookup import has_ended
+    from gpucoord.cli.lookup.entry_lookup import has_ended
     from gpucoord.client.entry import ssh_proxy
     from gpucoord.ssh.login import NodeLost
 

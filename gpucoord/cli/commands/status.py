@@ -23,10 +23,10 @@ import argparse
 import sys
 
 from gpucoord.api import operations as ops
-from gpucoord.cli.new_nodes import join_new_nodes
 from gpucoord.cli.notices import take_notices
 from gpucoord.cli.output import status_board
 from gpucoord.cli.output.terminal import print_json, say
+from gpucoord.cli.team.new_nodes import join_new_nodes
 from gpucoord.client.connect import connect
 from gpucoord.client.visiting import as_member_or_visitor, how_to_join
 from gpucoord.common.errors import BadRequest, Unreachable

@@ -12,7 +12,7 @@ import argparse
 import gc
 import os
 
-from gpucoord.cli.new_nodes import join_new_nodes
+from gpucoord.cli.team.new_nodes import join_new_nodes
 from gpucoord.client.connect import connect
 from gpucoord.client.connection import NobodyListens
 from gpucoord.client.follow.cluster_state import Watch

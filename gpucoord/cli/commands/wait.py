@@ -24,7 +24,7 @@ import time
 
 from gpucoord.api import operations as ops
 from gpucoord.cli.interrupts import OutOfTime, raise_on_interrupt, time_limit
-from gpucoord.cli.lease_ids import lease_id
+from gpucoord.cli.lookup.lease_ids import lease_id
 from gpucoord.cli.notices import connect_and_tell, dismiss_notices
 from gpucoord.cli.output.json_result import add_json_flag, set_result
 from gpucoord.cli.output.terminal import say

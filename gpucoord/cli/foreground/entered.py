@@ -6,9 +6,9 @@ import os
 import signal
 from typing import TYPE_CHECKING
 
-from gpucoord.cli.entry_lookup import has_ended
 from gpucoord.cli.foreground.keyboard import Keyboard
 from gpucoord.cli.interrupts import Interrupted, on_interrupt
+from gpucoord.cli.lookup.entry_lookup import has_ended
 from gpucoord.cli.output.terminal import say
 from gpucoord.client.entry.link import EntryLink
 from gpucoord.client.follow.offline_lookup import OfflineLease

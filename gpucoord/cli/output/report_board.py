@@ -7,7 +7,7 @@ from gpucoord.api.reports import FullReport, OneMoreNode, Report, ReportRow, Tim
 from gpucoord.cli.output.terminal import Cell, clip, paint, screen_size, table, wrap
 from gpucoord.common.strings import commas, count
 from gpucoord.common.units import DAY, HOUR, format_duration, rough
-from gpucoord.model.usage import NO_PROJECT
+from gpucoord.model.use.usage import NO_PROJECT
 from gpucoord.reports import figures
 from gpucoord.text import describe
 

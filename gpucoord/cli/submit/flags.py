@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Iterable
 
-from gpucoord.cli.lease_ids import lease_id
+from gpucoord.cli.lookup.lease_ids import lease_id
 from gpucoord.client.submit import job_name
 from gpucoord.client.submit.job import Job
 from gpucoord.client.submit.sweep_flags import Sweep

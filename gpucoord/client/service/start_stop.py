@@ -19,7 +19,7 @@ from gpucoord.common.errors import GpuError, NotYours, Unreachable, error_for
 from gpucoord.config.paths import config_path, ledger_path, log_path
 from gpucoord.config.read import load
 from gpucoord.node_programs.common import coordinator_marker, files, host, procs, terms
-from gpucoord.node_programs.jobs import tmux
+from gpucoord.node_programs.jobs.starting import tmux
 
 START_S, STOP_S = 60, 15
 RIVAL_START_S = 3

@@ -18,8 +18,9 @@ from gpucoord.node_programs.entry import sshd
 from gpucoord.node_programs.entry.commands import HAS_ENDED, CannotEnter, Inside, is_bare_shell
 from gpucoord.node_programs.entry.relay import Relay, signal_group
 from gpucoord.node_programs.jobs.joblog import LogWriter
-from gpucoord.node_programs.supervisor import activity, kill_tree, shells
+from gpucoord.node_programs.supervisor import shells
 from gpucoord.node_programs.supervisor.child import Child
+from gpucoord.node_programs.supervisor.ending import activity, kill_tree
 from gpucoord.node_programs.supervisor.host_limits import HostLimits
 
 LOOK_EVERY_S = 1

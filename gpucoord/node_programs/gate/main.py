@@ -27,16 +27,9 @@ from gpucoord.node_programs.common.json_types import (
 )
 from gpucoord.node_programs.common.procs import uptime
 from gpucoord.node_programs.gate import recovery, trespass_notice
-from gpucoord.node_programs.jobs import (
-    preflight,
-    recipes,
-    supervisor_start,
-    sweep_grid,
-    tmux,
-    unix_groups,
-    visible_gpus,
-)
+from gpucoord.node_programs.jobs import preflight, recipes, sweep_grid, unix_groups, visible_gpus
 from gpucoord.node_programs.jobs.lease_watch import HolderWatch, SessionWatch, Watch
+from gpucoord.node_programs.jobs.starting import supervisor_start, tmux
 
 PROTOCOL = 1  # increase this whenever a coordinator could not work with a gate of the previous protocol
 LONGEST_LINE = 65536

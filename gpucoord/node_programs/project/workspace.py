@@ -11,7 +11,7 @@ from functools import partial
 from gpucoord.node_programs.common.files import Run
 from gpucoord.node_programs.common.json_types import JobFile, Version
 from gpucoord.node_programs.common.meanwhile import meanwhile
-from gpucoord.node_programs.project import code_rule, git, git_checkout, run_times, users, writing
+from gpucoord.node_programs.project import code_rule, git, git_checkout, users, writing
 from gpucoord.node_programs.project.code_copy import (
     SEARCHES_FOLDERS,
     CodeCopy,
@@ -20,8 +20,9 @@ from gpucoord.node_programs.project.code_copy import (
     is_plain_data,
 )
 from gpucoord.node_programs.project.digests import Changed, Digests
-from gpucoord.node_programs.project.place import Place
 from gpucoord.node_programs.project.store import Store
+from gpucoord.node_programs.project.travel import run_times
+from gpucoord.node_programs.project.travel.place import Place
 from gpucoord.node_programs.project.writing import moved_paths, roots_of
 
 SYNC_EVERY_S = 1

@@ -12,8 +12,9 @@ from gpucoord.node_programs.common import files, job_environment, procs
 from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.common.json_types import LeaseFile, Report
 from gpucoord.node_programs.common.real_slurm import PAST_SHIMS
-from gpucoord.node_programs.jobs import supervisor_start, sweep_grid, tmux
+from gpucoord.node_programs.jobs import sweep_grid
 from gpucoord.node_programs.jobs.lease_watch import SessionWatch
+from gpucoord.node_programs.jobs.starting import supervisor_start, tmux
 
 KILL_AFTER_S = 25  # within Slurm's usual KillWait
 START_DEADLINE_S = 60

@@ -16,8 +16,9 @@ import time
 
 from gpucoord.node_programs.common import host, procs
 from gpucoord.node_programs.common.files import MAIN
-from gpucoord.node_programs.jobs import unix_groups, warm_start
-from gpucoord.node_programs.supervisor.failure import CGROUP_V2
+from gpucoord.node_programs.jobs import unix_groups
+from gpucoord.node_programs.jobs.starting import warm_start
+from gpucoord.node_programs.supervisor.ending.failure import CGROUP_V2
 
 IDLE_S = 30  # the server ends when no job has started for this long
 LOOK_EVERY_S = 1

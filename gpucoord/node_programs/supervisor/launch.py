@@ -10,8 +10,9 @@ from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.common.json_types import JobFile, LeaseFile
 from gpucoord.node_programs.containers.command import ContainerCommand
 from gpucoord.node_programs.jobs import batch_environment, command_check, inheritance, ports, preflight, sweep_grid
-from gpucoord.node_programs.supervisor import batch_programs, shells
-from gpucoord.node_programs.supervisor.batch_script import BatchScript
+from gpucoord.node_programs.supervisor import shells
+from gpucoord.node_programs.supervisor.batch import batch_programs
+from gpucoord.node_programs.supervisor.batch.batch_script import BatchScript
 from gpucoord.node_programs.supervisor.child import Child
 
 

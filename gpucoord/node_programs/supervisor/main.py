@@ -14,17 +14,11 @@ from gpucoord.node_programs.common import files, json_types, procs, wire
 from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.jobs import recipes, unix_groups
 from gpucoord.node_programs.jobs.joblog import LogWriter, remark
-from gpucoord.node_programs.supervisor import (
-    activity,
-    batch_programs,
-    batch_script,
-    fork_server,
-    kill_tree,
-    launch,
-    shells,
-)
+from gpucoord.node_programs.supervisor import fork_server, launch, shells
+from gpucoord.node_programs.supervisor.batch import batch_programs, batch_script
 from gpucoord.node_programs.supervisor.console import Console
-from gpucoord.node_programs.supervisor.failure import Diagnosis
+from gpucoord.node_programs.supervisor.ending import activity, kill_tree
+from gpucoord.node_programs.supervisor.ending.failure import Diagnosis
 from gpucoord.node_programs.supervisor.host_limits import HostLimits
 from gpucoord.node_programs.supervisor.job_folder import JobFolder
 from gpucoord.node_programs.supervisor.output_watch import OutputWatch
@@ -72,7 +66,9 @@ class Supervisor:
         self._diagnosis = Diagnosis(self.log.recent, self._job.get("directory", "."), "peers" in self._job)
         self._batch = None
         if self._script:
-            from gpucoord.node_programs.supervisor.batch_signals import BatchSignals  # other jobs start without it
+            from gpucoord.node_programs.supervisor.batch.batch_signals import (
+                BatchSignals,
+            )  # other jobs start without it
 
             self._batch = BatchSignals(run, self._job, self._child)
         self._outputs: OutputWatch | None = None

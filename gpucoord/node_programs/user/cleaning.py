@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from gpucoord.node_programs.common import files, host, wire
 from gpucoord.node_programs.common.files import Run
 from gpucoord.node_programs.common.json_types import Any, Cleaned, DiskUse
-from gpucoord.node_programs.jobs import recipes, tmux
+from gpucoord.node_programs.jobs import recipes
+from gpucoord.node_programs.jobs.starting import tmux
 from gpucoord.node_programs.project import code_copy, store
 from gpucoord.node_programs.project.listing import OWN_FOLDER
 

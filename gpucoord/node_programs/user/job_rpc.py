@@ -13,8 +13,9 @@ import time
 from gpucoord.node_programs.common import files, host, json_types, procs, wire
 from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.common.json_types import Any
-from gpucoord.node_programs.jobs import joblog, ports, tmux_server
+from gpucoord.node_programs.jobs import joblog, ports
 from gpucoord.node_programs.jobs.joblog import LogReader
+from gpucoord.node_programs.jobs.starting import tmux_server
 from gpucoord.node_programs.project import provenance
 from gpucoord.node_programs.user.staging import stage
 

@@ -24,7 +24,8 @@ import sys
 
 from gpucoord.node_programs.common import files, host, wire
 from gpucoord.node_programs.common.json_types import Any, Done, Failed, GateVersion, KeyAdded, Uninstalled, Vouched
-from gpucoord.node_programs.jobs import recipes, tmux
+from gpucoord.node_programs.jobs import recipes
+from gpucoord.node_programs.jobs.starting import tmux
 from gpucoord.node_programs.project import provenance
 from gpucoord.node_programs.user import authorized_keys
 

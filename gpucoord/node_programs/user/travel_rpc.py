@@ -18,11 +18,12 @@ from gpucoord.node_programs.common.json_types import (
     Version,
     WantedResult,
 )
-from gpucoord.node_programs.project import git_checkout, place, results, store, writing
+from gpucoord.node_programs.project import git_checkout, store, writing
 from gpucoord.node_programs.project.digests import Changed, chunks_of, verified
 from gpucoord.node_programs.project.listing import OWN_FOLDER
-from gpucoord.node_programs.project.place import Place
 from gpucoord.node_programs.project.store import Store
+from gpucoord.node_programs.project.travel import place, results
+from gpucoord.node_programs.project.travel.place import Place
 from gpucoord.node_programs.user.staging import stage_sent
 
 MOST_REMARKS = 5

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpucoord.api.reports import FullReport, OneMoreNode, Report, ReportRow
 from gpucoord.common.units import HOUR
-from gpucoord.model.usage import NO_PROJECT, UNKNOWN
+from gpucoord.model.use.usage import NO_PROJECT, UNKNOWN
 from gpucoord.reports import figures
 from gpucoord.reports.figures import number, percent, used_h
 from gpucoord.reports.page.elements import Content, user_text

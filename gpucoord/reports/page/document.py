@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from gpucoord import __version__
 from gpucoord.api.reports import FullReport, Report, ReportRow
-from gpucoord.model.usage import NO_GROUP, NO_PROJECT
+from gpucoord.model.use.usage import NO_GROUP, NO_PROJECT
 from gpucoord.reports import figures
 from gpucoord.reports.figures import number, percent, used_h
 from gpucoord.reports.page import answers, change, charts, tables, words

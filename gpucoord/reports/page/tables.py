@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
 from gpucoord.api.reports import OneMoreNode, Report, ReportRow, Totals
-from gpucoord.model.usage import NO_GROUP, NO_PROJECT, UNKNOWN
+from gpucoord.model.use.usage import NO_GROUP, NO_PROJECT, UNKNOWN
 from gpucoord.reports import figures
 from gpucoord.reports.figures import number, percent, used_h
 from gpucoord.reports.page import charts, words

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from gpucoord.common.errors import GpuError
 from gpucoord.common.units import LONGEST_S, MINUTE, format_duration
 from gpucoord.model.lease import Lease
-from gpucoord.model.past_use import SHORT_S
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.snapshot import Snapshot
+from gpucoord.model.use.past_use import SHORT_S
 from gpucoord.scheduler.admission import admit
 from gpucoord.scheduler.plan import Plan, plan
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from gpucoord.common.units import HOUR
 from gpucoord.model.lease import Lease
-from gpucoord.model.past_use import PREEMPTIBLE_RATE, SHORT_S, Span
 from gpucoord.model.snapshot import Snapshot
+from gpucoord.model.use.past_use import PREEMPTIBLE_RATE, SHORT_S, Span
 from gpucoord.resources.trespass import account_of
 
 LOOKAHEAD_S = 12.0 * HOUR  # each GPU that is held now counts as this much extra use

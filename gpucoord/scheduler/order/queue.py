@@ -9,10 +9,10 @@ from enum import IntEnum
 
 from gpucoord.common.units import HOUR, MINUTE
 from gpucoord.model.lease import Lease
-from gpucoord.model.past_use import SHORT_S
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Snapshot
 from gpucoord.model.sweep import SWEEP
+from gpucoord.model.use.past_use import SHORT_S
 from gpucoord.scheduler.order.fair_share import ROUNDING, FairShares, used_by_hand
 from gpucoord.scheduler.order.quotas import Allowances
 from gpucoord.scheduler.order.run_time_estimates import expected_run, is_short

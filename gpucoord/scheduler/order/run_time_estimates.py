@@ -5,7 +5,7 @@ from statistics import median
 
 from gpucoord.common.units import HOUR
 from gpucoord.model.lease import Lease
-from gpucoord.model.past_use import SHORT_S, History
+from gpucoord.model.use.past_use import SHORT_S, History
 
 USED_OF_LIMIT = 0.25  # people declare more time than they use
 FIRST_GUESS_S = 12.0 * HOUR  # for a first job with no declared time

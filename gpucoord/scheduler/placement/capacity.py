@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from gpucoord.common.units import DAY
 from gpucoord.model.lease import Lease, Slot, State
 from gpucoord.model.maintenance import Maintenance
-from gpucoord.model.past_use import SHORT_S
 from gpucoord.model.snapshot import Gpu, Node, Snapshot
+from gpucoord.model.use.past_use import SHORT_S
 from gpucoord.resources.cpus_and_ram import Amounts
 from gpucoord.resources.feasibility import Allocation, closed_because, in_service
 from gpucoord.scheduler.order.run_time_estimates import expected_run

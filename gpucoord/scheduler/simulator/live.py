@@ -7,12 +7,12 @@ from itertools import islice
 
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.needs import Needs
-from gpucoord.model.past_use import History, Span
 from gpucoord.model.reading import GpuReading
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.settings import Policy, Quotas
 from gpucoord.model.snapshot import Node, NodeState, Snapshot
 from gpucoord.model.sweep import SWEEP
+from gpucoord.model.use.past_use import History, Span
 from gpucoord.resources.occupancy import judge
 from gpucoord.scheduler.explain.outlook import Outlook
 from gpucoord.scheduler.plan import plan

@@ -18,8 +18,8 @@ from gpucoord.client.travel.fetching import Fetch
 from gpucoord.client.travel.sent_record import SentRecord
 from gpucoord.common.errors import GpuError
 from gpucoord.node_programs.common import wire
-from gpucoord.node_programs.project import place
 from gpucoord.node_programs.project.digests import hash_of
+from gpucoord.node_programs.project.travel import place
 from gpucoord.node_programs.user import travel_rpc
 from tests.support.mutations import damaged_json, fewer
 from tests.support.projects import write

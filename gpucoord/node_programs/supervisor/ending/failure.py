@@ -9,8 +9,8 @@ import time
 from gpucoord.node_programs.common import wire
 from gpucoord.node_programs.common.json_types import Cause, ExitRecord
 from gpucoord.node_programs.jobs.joblog import RecentOutput
-from gpucoord.node_programs.supervisor import error_text
-from gpucoord.node_programs.supervisor.error_text import AFTER_ANOTHER_FAILURE, Line
+from gpucoord.node_programs.supervisor.ending import error_text
+from gpucoord.node_programs.supervisor.ending.error_text import AFTER_ANOTHER_FAILURE, Line
 
 PROC, CGROUPS = "/proc", "/sys/fs/cgroup"
 # Every start needs these, and a forked supervisor then finds them compiled.

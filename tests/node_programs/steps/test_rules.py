@@ -10,7 +10,7 @@ from gpucoord.node_programs.common.files import Run
 from gpucoord.node_programs.steps import layout, srun, task_environment
 from gpucoord.node_programs.steps.srun_options import Options, Refused
 from gpucoord.node_programs.steps.tasks import Output
-from gpucoord.node_programs.supervisor.batch_signals import BatchSignals, warning_time
+from gpucoord.node_programs.supervisor.batch.batch_signals import BatchSignals, warning_time
 
 JOB = {"nodes": ["n1", "n2"], "gpus": 2, "cpus": 4, "has_own_cpus": True}
 ENV = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "2", "SLURM_CPUS_PER_TASK": "2"}

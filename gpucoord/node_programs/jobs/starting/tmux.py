@@ -9,7 +9,8 @@ import shutil
 import subprocess
 
 from gpucoord.node_programs.common import host
-from gpucoord.node_programs.jobs import inheritance, tmux_server, unix_groups
+from gpucoord.node_programs.jobs import inheritance, unix_groups
+from gpucoord.node_programs.jobs.starting import tmux_server
 
 SERVER = ["tmux", "-L", "gpu"]
 TIMEOUT_S = 10

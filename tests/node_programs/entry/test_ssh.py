@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from gpucoord.node_programs.common import procs
-from tests.entry.test_exec import BUSY, EVERY_BYTE, own_files, reserve
+from tests.node_programs.entry.test_exec import BUSY, EVERY_BYTE, own_files, reserve
 from tests.support.waiting import eventually, fetch, free_port, is_running
 
 COMMIT = "ab" * 20

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from gpucoord.cli.lease_ids import lease_to_look_at
+from gpucoord.cli.lookup.lease_ids import lease_to_look_at
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.terminal import say
 from gpucoord.client.follow.offline_lookup import OfflineLease, find_offline

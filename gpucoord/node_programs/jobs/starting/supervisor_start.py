@@ -8,7 +8,7 @@ import time
 from gpucoord.node_programs.common import files, host, procs
 from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.common.json_types import Fault, Report
-from gpucoord.node_programs.jobs import tmux, warm_start
+from gpucoord.node_programs.jobs.starting import tmux, warm_start
 
 DEADLINE_S = 30
 

@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator
 
 from gpucoord.node_programs.common.json_types import ResultFile, Results
-from gpucoord.node_programs.project import listing, run_times, writing
+from gpucoord.node_programs.project import listing, writing
 from gpucoord.node_programs.project.digests import kind_of
-from gpucoord.node_programs.project.place import Place, all_places
 from gpucoord.node_programs.project.store import Store
+from gpucoord.node_programs.project.travel import run_times
+from gpucoord.node_programs.project.travel.place import Place, all_places
 
 CACHES = frozenset((".cache", ".triton", ".pytest_cache", ".ruff_cache", ".mypy_cache"))
 

@@ -1,0 +1,1 @@
+"""Finding the lease that a command is about."""

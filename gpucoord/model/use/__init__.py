@@ -1,0 +1,1 @@
+"""What has been used: by the team, by one person, and by one lease."""

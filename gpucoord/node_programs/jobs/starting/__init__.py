@@ -1,0 +1,1 @@
+"""Starting a supervisor in a pane of tmux."""

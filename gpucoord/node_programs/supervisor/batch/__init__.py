@@ -1,0 +1,1 @@
+"""What a supervisor does only for a job from `gpu sbatch`."""

@@ -1,0 +1,1 @@
+"""The end of a job: stopping its processes, noticing that they are idle, and finding why it failed."""
