@@ -28,7 +28,10 @@ def upgrade_client_advice() -> str:
     """The source is this copy's own, because a line that the coordinator chose could run anything."""
     import shlex
 
-    line = shlex.join([sys.executable, "-m", "pip", "install", "-U", installed_from(pinned=False)])
+    source = installed_from(pinned=False)
+    if source.startswith(f"{sys.prefix}/"):  # The line for a laptop has put a copy there, which is as old as this one.
+        return "upgrade your gpucoord: run again the line for a laptop that `gpu init` prints"
+    line = shlex.join([sys.executable, "-m", "pip", "install", "-U", source])
     return f"upgrade your gpucoord with `{line}`"
 
 

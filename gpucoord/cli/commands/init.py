@@ -15,28 +15,22 @@ Examples:
 """
 
 import argparse
-import os
-import shlex
-import sys
 from pathlib import Path
 
 from gpucoord.api import operations as ops
-from gpucoord.api.versions import UNKNOWN_SOURCE, installed_from
+from gpucoord.api.versions import installed_from
 from gpucoord.cli.commands.serve import warn_of_logout
 from gpucoord.cli.output.json_result import add_json_flag, set_result
-from gpucoord.cli.output.terminal import offer, say, say_verbatim
+from gpucoord.cli.output.terminal import offer, say
+from gpucoord.cli.setup import invitation
 from gpucoord.cli.setup.add_nodes import config_in_force, enrol, read_host, running_coordinator
 from gpucoord.cli.setup.login_banner import tell_of_banner
 from gpucoord.client.connect import refuse_on_slurm
 from gpucoord.client.service import at_boot
 from gpucoord.client.service.start_stop import start_at_boot, start_coordinator
-from gpucoord.client.team_file import join_line
 from gpucoord.common.errors import GpuError
 from gpucoord.common.strings import count
-from gpucoord.config.paths import can_anybody_read
 from gpucoord.config.read import load, this_machine
-
-VENV = "~/.local/share/gpucoord"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -58,12 +52,11 @@ def run(args: argparse.Namespace) -> None:
     say(f"the coordinator is running as {about['address']} (pid {about['pid']})")
     if copies:
         say(f"it keeps a private copy of its ledger and keys on {count(copies, 'other node')}, which can take over")
-    starts_at_boot, lines = _offer_start_at_boot(args.yes), _lines_for_teammates(about["address"])
+    starts_at_boot, source = _offer_start_at_boot(args.yes), installed_from(pinned=True)
+    lines = invitation.lines(about["address"], source)
     set_result({"coordinator": about, "nodes": nodes, "starts_at_boot": starts_at_boot, "for_teammates": lines})
     warn_of_logout()
-    say("each teammate runs these two lines, here or on their own machine; they need Python 3.11+ and no root:")
-    say_verbatim(lines)
-    _tell_of_source()
+    invitation.tell(about["address"], source)
     if load(Path(about["config"])).coordinator.public_status:
         tell_of_banner(routes)
     say("next: `gpu status`, `gpu run -- python train.py`, or `gpu reserve` for a shell")
@@ -82,26 +75,3 @@ def _offer_start_at_boot(yes: bool) -> bool:
     except GpuError as error:
         say(f"it will not start at boot: {error}")
     return False
-
-
-def _lines_for_teammates(address: str) -> list[str]:
-    """Return the two lines. They make a virtual environment, because conda would hide a `pip install --user`."""
-    python = os.path.realpath(sys.executable)
-    is_lasting = can_anybody_read(Path(python)) and python.startswith(("/usr/", "/opt/"))
-    install = [
-        f"{shlex.quote(python) if is_lasting else 'python3'} -m venv {VENV}",
-        f"{VENV}/bin/pip install -qU {shlex.quote(installed_from(pinned=True))}",
-        f"mkdir -p ~/.local/bin && ln -sf {VENV}/bin/gpu ~/.local/bin/",
-    ]
-    return [" && ".join(install), f"~/.local/bin/{join_line(address)}"]
-
-
-def _tell_of_source() -> None:
-    """Say what to do if a teammate may be unable to install gpucoord from where this copy came from."""
-    where = installed_from(pinned=True)
-    if where == UNKNOWN_SOURCE:
-        say("in the first line, put where you installed gpucoord from")
-    elif where.startswith("/") and not can_anybody_read(Path(where)):
-        say(f"others cannot read {where}: in the first line, put a copy or a git URL that they can")
-    elif where.startswith("/"):
-        say(f"on a machine without {where}, put a copy or a git URL in its place")
