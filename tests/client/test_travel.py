@@ -249,6 +249,15 @@ def test_a_project_returns_to_the_node_of_its_last_job_or_says_that_it_cannot(la
     assert "last ran on n2" in shell(lab, "true").stderr
 
 
+def test_nodes_that_share_a_home_have_the_same_files_so_a_move_is_not_mentioned(lab):
+    for name in ("n1", "n2"):
+        node = lab.add_node(name, 1)
+        node.sshd.launcher, node.env["HOME"] = lab.own_disk_at(lab.project), str(lab.nodes["n1"].home)
+    lab.boot(head=0).serve(nodes=["n1", "n2"]).entry = AS_LAPTOP
+    shell(lab, "touch made.pt", "--on", "n1")
+    assert "last ran on" not in shell(lab, "ls made.pt", "--on", "n2").stderr
+
+
 def test_chdir_to_the_home_gives_the_nodes_home_and_a_foreground_sweep_brings_back_its_results(lab):
     lab.add_node("head", 0)
     lab.add_node("n1", 2).sshd.launcher = lab.own_disk_at(lab.nodes["head"].home)

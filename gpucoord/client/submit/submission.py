@@ -121,12 +121,11 @@ class Submission:
         if not (self._stager and self.sent_for(tracker)) or self._is_retry:
             return None
         record, node = self._stager.outgoing.results, tracker.nodes[0]
-        last, record.last_node = record.last_node, node
-        if last == node:
-            return None
-        record.save()
-        disks = self._staging.own_disks
-        return None if last in disks and disks[last] == disks.get(node) else last
+        last, last_disk, disk = record.last_node, record.last_disk, self._staging.own_disks.get(node)
+        if (last, last_disk) != (node, disk):
+            record.last_node, record.last_disk = node, disk
+            record.save()
+        return None if last == node or (disk and disk == last_disk) else last
 
     def sent_for(self, tracker: Tracker) -> list[NodeAccess]:
         """Return the nodes that the project was sent to, and where the lease runs or may still run."""

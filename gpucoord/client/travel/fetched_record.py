@@ -25,7 +25,7 @@ class FetchedRecord:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._path = os.path.join(host.state_dir(), "sent", f"fetched-{hash_of([os.fsencode(folder)])}.json")
-        self.last_node, self._files = self._read()
+        self.last_node, self.last_disk, self._files = self._read()
         self._new: dict[str, FetchedFile] = {}
         self._names: dict[str, set[str]] = {}
         for name, file in self._files.items():
@@ -46,15 +46,16 @@ class FetchedRecord:
 
     def save(self) -> None:
         """Read the record again first, because another `gpu` may have fetched meanwhile."""
-        known = {name: file for name, file in (self._read()[1] | self._new).items() if self._stamp(name)}
+        known = {name: file for name, file in (self._read()[2] | self._new).items() if self._stamp(name)}
         files.make_private_dir(os.path.dirname(self._path))
-        files.write(self._path, json.dumps({"last_node": self.last_node, "files": known}))
+        files.write(self._path, json.dumps({"last_node": self.last_node, "last_disk": self.last_disk, "files": known}))
 
-    def _read(self) -> tuple[str | None, dict[str, FetchedFile]]:
+    def _read(self) -> tuple[str | None, str | None, dict[str, FetchedFile]]:
         with contextlib.suppress(ValueError):
             if found := files.read_json(self._path):
-                return found["last_node"], {name: FetchedFile(*file) for name, file in found["files"].items()}
-        return None, {}
+                known = {name: FetchedFile(*file) for name, file in found["files"].items()}
+                return found["last_node"], found.get("last_disk"), known
+        return None, None, {}
 
     def _stamp(self, name: str) -> str:
         try:
