@@ -203,3 +203,4 @@ def test_a_crash_is_reported_and_the_last_lease_needs_no_id(cluster):
     result = cluster.gpu("run", "--", "sh", "-c", "echo last words; kill -SEGV $$", code=139)
     assert "killed by signal 11" in result.stderr
     assert cluster.gpu("logs").stdout == "last words\n"
+    assert "failed (139, SIGSEGV)" in cluster.gpu("history").stdout

@@ -172,7 +172,9 @@ def _point_out_mistakes(args: argparse.Namespace, backend: Backend) -> None:
 
 def _row(lease: LeaseView) -> list[Cell]:
     state, held = lease["state"], describe.held_s(lease)
-    cause = failures.in_words(failure["cause"]) if (failure := lease.get("failure")) else None
+    cause = failures.in_words(failure["cause"], lease["signal"]) if (failure := lease.get("failure")) else None
+    if not cause and lease["signal"]:
+        cause = failures.SIGNALS.get(lease["signal"], f"signal {lease['signal']}")
     code = f" ({commas(filter(None, (lease['exit_code'], cause)))})" if state == "failed" and lease["exit_code"] else ""
     gpus = f"sweep of {lease['sweep']['members']}" if lease["sweep"] else describe.place(lease["gpus"])
     if not gpus and (nodes := describe.nodes(lease)):
