@@ -78,6 +78,8 @@ def test_a_forked_supervisor_has_its_pane_and_is_known_by_its_own_lease(lab):
     assert (name, window) == (procs.SUPERVISOR, "main") and "/runs/" not in " ".join(procs.command_line(server))
     assert procs.origins(int(lab.written(f"started.{lease}")))["token"] in run_directory
     assert [stat.pid for stat in procs.supervisors_of(run_directory)][:1] == [supervisor]
+    pane = int(lab.tmux("n1", "list-panes", "-t", f"gpu-{lease}", "-F", "#{pane_pid}"))
+    assert {stat.name for stat in procs.everything() if pane in (stat.pid, stat.parent)} == {"sh"}
     terminal = lab.terminal(columns=111)
     terminal.type(f"gpu attach {lease}")
     terminal.shows(" 111\n")
@@ -87,6 +89,8 @@ def test_a_forked_supervisor_has_its_pane_and_is_known_by_its_own_lease(lab):
     terminal.shows(f"lease {lease} completed")
     assert lab.gpu("logs", lease).stdout.endswith("typed\n")
     eventually(lambda: lab.tmux("n1", "ls") == "")
+    terminal.type(f"gpu attach {lease}")
+    terminal.shows(f"lease {lease} has ended: completed")
 
 
 def test_a_forked_supervisor_outlives_the_server_tmux_the_link_and_the_coordinator(lab):

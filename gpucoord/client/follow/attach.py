@@ -19,7 +19,10 @@ def enter(tracker: Tracker | OfflineLease, tell: Tell, with_way_back: bool = Tru
     node = tracker.node().log_in()
     found: TmuxSession = node.ask("locate", **tracker.files)
     if not found:
-        raise GpuError(f"lease {tracker.id} has no tmux session any more; `gpu logs {tracker.id}` prints its output")
+        news = "has no tmux session any more"
+        if isinstance(tracker, Tracker):
+            news = f"has ended: {describe.ending(tracker.lease)}" if tracker.ended else f"goes on, but {news}"
+        raise GpuError(f"lease {tracker.id} {news}; `gpu logs {tracker.id}` prints its output")
     # Inside the same tmux server, a second client would nest one session in another.
     is_inside = node.is_direct and os.environ.get("TMUX", "").split(",")[-2:-1] == [str(found["server"])]
     verb = "switch-client" if is_inside else "attach-session"

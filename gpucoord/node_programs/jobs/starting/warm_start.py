@@ -16,7 +16,11 @@ from gpucoord.node_programs.common import host, procs
 ANSWER_S = 5
 # The command of a forked supervisor's pane, in which $0 is the supervisor's pid. It lasts as long as the supervisor's
 # standard output is open. Its first WINCH tells the supervisor which pane to take, and each later one is a resize.
-PANE_SCRIPT = "trap : WINCH; exec 3</proc/$0/fd/1; cat <&3 & until kill -WINCH -$0; wait; do :; done"
+# It has a name for those who read `ps`. It starts no program, so that a job's `killall cat` cannot close the pane.
+PANE_SCRIPT = (
+    ": gpu-pane; trap : WINCH; exec 3</proc/$0/fd/1; "
+    'while IFS= read -r line; do printf "%s\\n" "$line"; done <&3 & until kill -WINCH -$0; wait; do :; done'
+)
 
 
 def address(tmux_server: int, supervisor_path: str) -> str:
