@@ -53,7 +53,7 @@ def of_end(before: Lease, lease: Lease, is_watched: bool, long_job: float, now: 
     }.get(lease.state, (Event.STOPPED, "ended"))
     text = f" {verb} after {format_duration(seconds)}" if lease.started_at else f" {verb} without starting"
     if lease.exit_code and event is Event.FAILED:
-        text += f", killed by signal {lease.signal}" if lease.signal else f", with exit code {lease.exit_code}"
+        text += f", {failures.killed_by(lease.signal)}" if lease.signal else f", with exit code {lease.exit_code}"
     cause = failures.in_words(lease.cause, lease.signal, lease.cause_node if len(lease.nodes) > 1 else None)
     text += f": {why}" if (why := "; ".join(filter(None, (lease.reason, cause)))) else ""
     if is_job and lease.node:
