@@ -142,9 +142,10 @@ class Node:
         self.world.note(f"{self.name}: {run.token[:6]}.{run.attempt} {ending['outcome']}")
         if run.job.gives_up_claim(ending, run.rank) and self.claims.get(run.token) is run:
             del self.claims[run.token]
+        was_on_gpus = any(work.run is run for work in self.work)
         self.work = [work for work in self.work if work.run is not run]
         if ending["outcome"] != "lost" and run.began_at is not None and self.world.strikes(0.1):
-            self.work_by_hand(run.uuids, self.world.random.uniform(0.1, 3), is_leftover=True)
+            self.work_by_hand(run.uuids, self.world.random.uniform(0.1, 3), is_leftover=was_on_gpus)
         self.tell_gates()
         if run.job.request.is_batch and not run.rank and run.began_at is not None:
             for node, other in self.world.ranks_of(run):
