@@ -78,7 +78,7 @@ class Record:
     @cached_property
     def about(self) -> About:
         """Anybody can write any comment, so one with a value of the wrong type counts as not ours."""
-        with contextlib.suppress(ValueError, msgspec.ValidationError, RecursionError):
+        with contextlib.suppress(ValueError, RecursionError):
             if match := re.fullmatch(r"gpucoord:([0-9a-f]{32}):([\w=-]+)", self.comment):
                 return {**msgspec.convert(json.loads(base64.urlsafe_b64decode(match[2])), About), "token": match[1]}
         return {}
