@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpucoord.common.errors import BadRequest, NotYours
 from gpucoord.common.strings import commas, count, excerpt, full_name
 from gpucoord.common.units import format_duration
+from gpucoord.coordinator.fleet.team import LONGEST_NAME
 from gpucoord.coordinator.lease_lookup import find
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.lease import Lease
@@ -13,8 +14,6 @@ from gpucoord.model.snapshot import Snapshot
 from gpucoord.model.team import Caller
 from gpucoord.resources.feasibility import suitable_gpus
 from gpucoord.scheduler import booking_limits
-
-LONGEST_USER = 64
 
 
 def for_somebody(lease: Lease, admin: Caller, accounts: list[str], snapshot: Snapshot) -> Lease:
@@ -25,7 +24,7 @@ def for_somebody(lease: Lease, admin: Caller, accounts: list[str], snapshot: Sna
     if name not in people and len(found := [each for each in people if each.partition("/")[2] == name]) == 1:
         name = found[0]
     account, slash, user = name.partition("/")
-    if account not in accounts or (slash and not (0 < len(user) <= LONGEST_USER and user.isprintable())):
+    if account not in accounts or (slash and not (0 < len(user) <= LONGEST_NAME and user.isprintable())):
         raise BadRequest(
             f"no member is called {excerpt(name)!r}; the names are {commas(sorted(people))}. "
             "A newcomer must run `gpu join` first, and a person on a shared account is written ACCOUNT/NAME"

@@ -58,6 +58,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def _without_holding_up_grants() -> Iterator[None]:
+    """Swallow any error of work that grants do not depend on, so that the cycle goes on."""
     try:
         yield
     except GpuError:

@@ -41,6 +41,8 @@ def ran_on(ledger: Ledger, lease: Lease) -> list[str]:
 
 
 class Awaiting:
+    """Follows the jobs that wait for others with --after."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._looked_at = ledger, -1
 

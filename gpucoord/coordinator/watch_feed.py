@@ -11,7 +11,7 @@ from gpucoord.common.units import HOUR, iso
 from gpucoord.coordinator.views import boost_view, lease_view, node_view, shares_view
 from gpucoord.ledger.ledger import WHOLE_NODE, Ledger
 from gpucoord.model.lease import Lease, State
-from gpucoord.model.snapshot import Node, NodeState, Snapshot
+from gpucoord.model.snapshot import Snapshot
 from gpucoord.resources.trespass import find_incidents
 from gpucoord.scheduler.explain.outlook import Outlook
 
@@ -20,13 +20,8 @@ TRAIL_EVERY_S, TRAIL_LENGTH = 5.0, 60  # A trail is a GPU's recent utilization.
 REREAD_S = 3.0
 NEWS_EVERY_S, READINGS_EVERY_S = 0.2, 1.0
 MOST_EVENTS = 200
-UNREMARKABLE = (
-    "started",
-    "shown_up",
-    "stopping",
-    "lent",
-    "giving_back",
-)  # The event before or after each of these says the same.
+# The event before or after each of these says the same.
+UNREMARKABLE = ("started", "shown_up", "stopping", "lent", "giving_back")
 ROUTINE_IN_A_SWEEP = ("submitted", "granted", "completed")
 QUEUE_EVERY_S = 10.0  # expected starts drift, even when nothing happens
 REST_PER_WORK = 10  # After forecasting a long queue, the feed rests this many times as long, to leave time for grants.
@@ -49,7 +44,7 @@ class WatchFeed:
 
     def observe(self, snapshot: Snapshot, now: float) -> None:
         """Record the GPUs' utilization. This runs in every cycle, so that a new screen has a history at once."""
-        self._read_at.update((node.name, now - (node.age_s or 0)) for node in snapshot.nodes if _is_read(node))
+        self._read_at.update((node.name, now - (node.age_s or 0)) for node in snapshot.nodes if node.is_read)
         if abs(now - self._sampled_at) < TRAIL_EVERY_S:
             return
         self._sampled_at = now
@@ -82,7 +77,7 @@ class WatchFeed:
             view = WatchedNode(
                 # Its age would count as news at every look.
                 **node_view(replace(node, age_s=None), None, holders, held),
-                stale_since=None if _is_read(node) else iso(self._read_at.get(node.name)),
+                stale_since=None if node.is_read else iso(self._read_at.get(node.name)),
                 drains=[gpu.index for gpu in node.gpus if gpu.uuid and gpu.uuid in drains],
                 is_drained=WHOLE_NODE in drains,
             )
@@ -133,10 +128,6 @@ def _event_lease(lease: Lease) -> EventLease:
     return EventLease(
         id=lease.label, owner=lease.owner, name=name, gpu_count=lease.needs.size, exit_code=lease.exit_code
     )
-
-
-def _is_read(node: Node) -> bool:
-    return node.state in (NodeState.UP, NodeState.DRAINED)
 
 
 def _waiting_view(lease: Lease, outlook: Outlook) -> WatchedLease:

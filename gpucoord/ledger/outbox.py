@@ -25,7 +25,7 @@ class MessageOutbox:
     def write(self, rows: Sequence[OutboxRow]) -> None:
         """Add rows within the caller's transaction. A replacement keeps the old id, in case that message arrived."""
         for row in rows:
-            if row.message.subject:  # Other news needs a new row, because the old one may be on its way just now.
+            if row.message.subject:  # Later team news needs a new row, because the old one may be on its way now.
                 waiting = "destination = ? AND topic = ? AND sent_at IS NULL"
                 self._db.execute(f"DELETE FROM mail WHERE {waiting}", [row.destination, row.topic])
             self._db.execute(

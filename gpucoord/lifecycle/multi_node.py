@@ -8,7 +8,7 @@ from gpucoord.model.failure import RankEnd, rank_to_blame
 from gpucoord.model.gate_orders import Change, Report
 from gpucoord.model.lease import Lease, Outcome, State
 from gpucoord.model.request import Kind
-from gpucoord.model.snapshot import NodeState, Snapshot
+from gpucoord.model.snapshot import Snapshot
 from gpucoord.text.reasons import End
 
 START_S = 90
@@ -46,7 +46,7 @@ def follow_some_ends(lease: Lease, reports: Mapping[str, Report], snapshot: Snap
     """Return the next step while some nodes have ended and others have not."""
     ends = _ends(reports)
     if lease.state is State.STOPPING:
-        silent = {node.name for node in snapshot.nodes if node.state not in (NodeState.UP, NodeState.DRAINED)}
+        silent = {node.name for node in snapshot.nodes if not node.is_read}
         done = tuple(node for node in lease.nodes if node in ends or node in lease.vacated)
         is_stuck = set(lease.nodes) - set(done) <= silent
         return Change(replace(lease, vacated=done), "vacated") if is_stuck and done != lease.vacated else None

@@ -10,7 +10,7 @@ from gpucoord.model.gate_orders import Change, Report
 from gpucoord.model.lease import Lease, Outcome, State
 from gpucoord.model.request import MOST_STARTS
 from gpucoord.model.settings import Policy
-from gpucoord.model.snapshot import GpuState, NodeState, Snapshot
+from gpucoord.model.snapshot import GpuState, Snapshot
 from gpucoord.resources.trespass import is_someone_elses
 from gpucoord.text import failures
 from gpucoord.text.reasons import End
@@ -74,7 +74,7 @@ def _may_still_run(lease: Lease, snapshot: Snapshot, ended_s_ago: float) -> bool
     """Check the gate's report against the GPUs, because the supervisor is dead. Return None until they are read."""
     uuids = {slot.uuid for slot in lease.held_gpus}
     for node in filter(None, map(snapshot.node, lease.nodes)):
-        if node.state in (NodeState.UP, NodeState.DRAINED) and (node.age_s or 0) >= ended_s_ago:
+        if node.is_read and (node.age_s or 0) >= ended_s_ago:
             return None
         work = (process for gpu in node.gpus if gpu.uuid in uuids and not gpu.reading.fault for process in gpu.work)
         if any(not process.token and not is_someone_elses(process, lease, node) for process in work):

@@ -1,1 +1,1 @@
-"""The frozen types that the other packages share. Nothing here does I/O."""
+"""The types that the other packages share. Most are frozen, and nothing here does I/O."""

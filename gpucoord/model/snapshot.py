@@ -84,6 +84,11 @@ class Node:
     host: HostReading = field(default_factory=HostReading)  # without a current reading, it has only the node's size
     unrecorded: tuple[Lease, ...] = ()  # what an earlier coordinator has started here, and the ledger cannot take in
 
+    @property
+    def is_read(self) -> bool:
+        """Whether the node answers with readings. A drained node does, though it takes no new work."""
+        return self.state in (NodeState.UP, NodeState.DRAINED)
+
     def access(self, account: str) -> Access:
         return self.team.get(account, NO_KNOWN_PROBLEM)
 

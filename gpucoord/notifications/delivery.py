@@ -27,7 +27,7 @@ PACE_S = {"slack": 1.0, "discord": 1.0, "apprise": 1.0}
 FOR_PROGRAMS = ("json", "command")
 LONGEST_BACKOFF_S = 5.0 * MINUTE
 BACKOFF = Backoff(1.0, LONGEST_BACKOFF_S)
-MOST_TRIES = 5  # of a command that fails
+MOST_TRIES = 5  # of a message whose attempts end in `Verdict.FAILED`
 WORTH_TELLING = 8  # The coordinator's owner is told after this many failures in a row, or about two minutes.
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ MOST_FOR_ACCOUNT = 50  # An account can make up any number of people with $GPU_U
 log = logging.getLogger(__name__)
 
 
-def account_of(person: str) -> str:
+def _account_in(person: str) -> str:
     return person.partition("/")[0]
 
 
@@ -48,14 +48,14 @@ class MemberUrls:
         for person, url in self._urls.items():
             if person not in self._hooks or self._hooks[person].servers != servers:
                 self._hooks[person] = self.hook_for(person, url)
-        return [hook for person, hook in self._hooks.items() if account_of(person) in accounts]
+        return [hook for person, hook in self._hooks.items() if _account_in(person) in accounts]
 
     def hook_for(self, person: str, url: str = "") -> Hook:
         hook = personal_hook("apprise", person, f"the URL of {person}", Secret("url", url))
         return replace(hook, timeout=APPRISE_TIMEOUT_S, servers=self._config.settings.notices.member_servers)
 
     def has_room_for(self, person: str) -> bool:
-        return person in self or sum(account_of(each) == account_of(person) for each in self._urls) < MOST_FOR_ACCOUNT
+        return person in self or sum(_account_in(each) == _account_in(person) for each in self._urls) < MOST_FOR_ACCOUNT
 
     def put(self, person: str, url: str) -> None:
         self._save(self._urls | {person: url})
@@ -64,7 +64,7 @@ class MemberUrls:
         self._save({each: url for each, url in self._urls.items() if each != person})
 
     def remove_account(self, account: str) -> None:
-        self._save({each: url for each, url in self._urls.items() if account_of(each) != account})
+        self._save({each: url for each, url in self._urls.items() if _account_in(each) != account})
 
     def _save(self, urls: dict[str, str]) -> None:
         if urls == self._urls:

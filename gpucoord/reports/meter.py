@@ -11,7 +11,7 @@ from gpucoord.common.errors import GpuError
 from gpucoord.common.units import MINUTE
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.lease import Lease, State
-from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState, Snapshot
+from gpucoord.model.snapshot import Gpu, GpuState, Node, Snapshot
 from gpucoord.model.use.usage import NOBODY, UNKNOWN, Figures, Footprint, JobShape, UsageKey, project_key, slices
 from gpucoord.resources import gpu_shares
 from gpucoord.resources.trespass import account_of
@@ -83,7 +83,7 @@ def sample_footprints(snapshot: Snapshot, seconds: float, now: float) -> Iterato
 
 
 def _readable(snapshot: Snapshot) -> Iterator[tuple[Node, Gpu]]:
-    nodes = (node for node in snapshot.nodes if node.state in (NodeState.UP, NodeState.DRAINED))
+    nodes = (node for node in snapshot.nodes if node.is_read)
     return ((node, gpu) for node in nodes for gpu in node.gpus if not (gpu.reading.fault or gpu.reading.blind))
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpucoord.model.lease import Lease
 from gpucoord.model.reading import Process, Use
-from gpucoord.model.snapshot import Gpu, Node, NodeState
+from gpucoord.model.snapshot import Gpu, Node
 from gpucoord.model.use.lease_usage import Measure, UsageSample
 from gpucoord.resources.trespass import has_started, is_someone_elses
 
@@ -47,7 +47,7 @@ def sample_of(lease: Lease, nodes: Mapping[str, Node], leases: Sequence[Lease], 
 
 def _has_reading(node: Node, lease: Lease, now: float) -> bool:
     age_s = node.age_s or 0
-    is_silent = node.state not in (NodeState.UP, NodeState.DRAINED) or (node.lagging and age_s > LATE_S)
+    is_silent = not node.is_read or (node.lagging and age_s > LATE_S)
     return not is_silent and now - age_s >= (lease.started_at or 0)
 
 

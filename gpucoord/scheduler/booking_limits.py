@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gpucoord.common.strings import commas, count, names_of
+from gpucoord.common.strings import count, names_of
 from gpucoord.common.units import DAY, HOUR
 from gpucoord.model.lease import Lease
 from gpucoord.model.snapshot import Snapshot
 from gpucoord.scheduler.order.quotas import Cap, node_caps, terms_of
 from gpucoord.scheduler.placement.bookings import overlap
+from gpucoord.text.lists import first_few
 
 # Without this memory, somebody could keep GPUs for ever by booking the next day again and again.
 REMEMBERED_S = 7 * DAY
@@ -77,9 +78,8 @@ def _over_hours(
     this, rest = gpu_hours(booking, now), sum(gpu_hours(each, now) for each in counted)
     if round(this + rest, 3) <= limit:
         return None
-    cause = f"{who} may book {limit:g} GPU-hours (booked_hours), and this booking counts as {this:.1f}".removesuffix(
-        ".0"
-    )
+    counts_as = f"{this:.1f}".removesuffix(".0")
+    cause = f"{who} may book {limit:g} GPU-hours (booked_hours), and this booking counts as {counts_as}"
     if booking.booking_end - booking.waiting_since < SHORTEST_S:
         cause += f", because each counts as at least {SHORTEST_S // HOUR}h long"
     if counted:
@@ -100,5 +100,4 @@ def gpu_hours(booking: Lease, now: float) -> float:
 
 
 def _some(leases: Sequence[Lease]) -> str:
-    more = f" and {len(leases) - MOST_NAMED} more" if len(leases) > MOST_NAMED else ""
-    return commas(each.label for each in leases[:MOST_NAMED]) + more
+    return first_few([each.label for each in leases], MOST_NAMED)

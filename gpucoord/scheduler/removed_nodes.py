@@ -36,10 +36,8 @@ def consequences(
                 moved[lease.id] = lease.admission.booked_on
             yield change
         elif (booking := lease.request.booking) in moved:
-            left, news = (
-                replace(lease.request, booking=None),
-                NodeGone.LEFT_BEHIND(booking=booking, label=lease.sweep or lease.id),
-            )
+            left = replace(lease.request, booking=None)
+            news = NodeGone.LEFT_BEHIND(booking=booking, label=lease.sweep or lease.id)
             yield Change(replace(lease, request=left), EVENT, detail=str(news), removed_node=moved[booking])
         elif not lease.request.start_at and (found := _of_request(lease, rest.nodes, removed)):
             if lease.sweep and _is_told_with_sweep(lease, rest, removed):

@@ -72,8 +72,8 @@ def _news_in(message: dict[str, Any]) -> list[Block]:
     return [block for block in message.get("blocks", ()) if block.get("block_id") == NEWS][:1]
 
 
-class Screen:
-    """It lets each thing that a person did through once, and stops a flood."""
+class EnvelopeFilter:
+    """Lets each command or click through once, and stops a flood from one account."""
 
     def __init__(self) -> None:
         self._seen: dict[str, None] = {}  # oldest first

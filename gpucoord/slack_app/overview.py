@@ -12,6 +12,7 @@ from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState, Snapshot
 from gpucoord.slack_app import blocks
 from gpucoord.slack_app.blocks import Block
+from gpucoord.text.lists import first_few
 
 LONGEST = 9000  # of all the nodes' lines. Slack refuses a message whose blocks are too long together.
 MOST_NAMED, LONGEST_NAME = 8, 32
@@ -82,7 +83,7 @@ def _uses(node: Node, holders: Holders, now: float) -> Iterator[str]:
         leases = holders.get(gpu.uuid, [])
         for owner, lease in {lease.owner: lease for lease in leases}.items():
             held.setdefault(owner, []).append(lease)
-        if leases or node.state not in (NodeState.UP, NodeState.DRAINED):
+        if leases or not node.is_read:
             continue
         if gpu.state is GpuState.UNLEASED or gpu.work:
             by_hand.update({process.user or "somebody" for process in gpu.work} or {"somebody"})
@@ -106,9 +107,8 @@ def _waiting_line(snapshot: Snapshot, now: float) -> str | None:
     by_owner: dict[str, list[Lease]] = {}
     for lease in waiting:
         by_owner.setdefault(lease.owner, []).append(lease)
-    named = [f"{excerpt(owner, LONGEST_NAME)} ({_wanted(each)})" for owner, each in list(by_owner.items())[:MOST_NAMED]]
-    more = f" and {len(by_owner) - MOST_NAMED} more" if len(by_owner) > MOST_NAMED else ""
-    return f"⏳ Waiting: {commas(named)}{more}" if named else None
+    named = [f"{excerpt(owner, LONGEST_NAME)} ({_wanted(each)})" for owner, each in by_owner.items()]
+    return f"⏳ Waiting: {first_few(named, MOST_NAMED)}" if named else None
 
 
 def _wanted(leases: list[Lease]) -> str:

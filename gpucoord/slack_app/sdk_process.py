@@ -3,8 +3,9 @@
 slack_sdk's client uses threads, spins while a connection is half closed, and may log URLs that hold secrets. In a
 process of its own it delays no grant, and it acknowledges in time however busy the coordinator is.
 
-Each line of its input and output is JSON. The first line of input has the settings. The others are calls, or a
-`farewell`, which is the call to make when the input ends. Its output has `answer`, `envelope` and `socket` lines.
+Each line of its input and output is JSON. The first line of input has the settings. A later line is a call, or
+`listen`, which opens Socket Mode, or a `farewell`, which is the call to make when the input ends. Its output has
+`answer`, `envelope` and `socket` lines.
 """
 
 import contextlib

@@ -128,7 +128,7 @@ def command(number, **changes):
 
 
 def test_repeats_floods_late_and_broken_envelopes_get_no_answer():
-    screen = envelopes.Screen()
+    screen = envelopes.EnvelopeFilter()
 
     def admits(envelope, now=1):
         return bool((incoming := envelopes.read(envelope)) and screen.admits(envelope, incoming, now))

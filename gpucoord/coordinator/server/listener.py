@@ -30,7 +30,7 @@ from gpucoord.coordinator.server.operations import (
     team,
     visitors,
 )
-from gpucoord.coordinator.server.session import Session
+from gpucoord.coordinator.server.session import STOPPING, Session
 from gpucoord.node_programs.common import host
 from gpucoord.node_programs.probe.socket_proxy import MOST_CONNECTIONS, TOO_MANY_CONNECTIONS
 from gpucoord.nodes.client_relay import LINK_LOST
@@ -168,7 +168,7 @@ async def _answer(session: Session, line: bytes) -> dict[str, object]:
     try:
         operation, session.gpu_user, version = read_operation(line)
         if session.coordinator.is_stopping:  # The copies are getting their last changes.
-            raise Unreachable("the coordinator is stopping: try again when it is back")
+            raise Unreachable(STOPPING)
         session.coordinator.rates.count(session.origin, operation)
         session.coordinator.member_access.admit(session.origin, session.gpu_user, version, operation)
         handler = visitors.handler_for(session, type(operation)) or HANDLERS[type(operation)]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from gpucoord.api.cluster import Part
-from gpucoord.common.errors import NotYours
+from gpucoord.common.errors import BadRequest, NotYours
 from gpucoord.coordinator import lease_lookup
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.fleet.pollers import FIRST_READING_S
@@ -13,10 +13,18 @@ from gpucoord.coordinator.fleet.team import Origin
 from gpucoord.coordinator.job_retries import Retry
 from gpucoord.model.lease import Lease
 from gpucoord.model.messages import Message, OutboxRow
+from gpucoord.model.needs import LONGEST_LABEL
 from gpucoord.model.snapshot import Node, NodeState, Snapshot
 from gpucoord.model.team import Caller
 from gpucoord.resources.feasibility import allowed, candidates, has_enough_nodes
 from gpucoord.scheduler.admission import check_possible
+
+STOPPING = "the coordinator is stopping: try again when it is back"
+
+
+def check_note(note: str | None) -> None:
+    if len(note or "") > LONGEST_LABEL:
+        raise BadRequest(f"--note must be at most {LONGEST_LABEL} characters: shorten it")
 
 
 class Session:

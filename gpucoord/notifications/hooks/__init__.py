@@ -1,1 +1,1 @@
-"""Slack-style webhooks and commands. A webhook's URL is a password, so nothing here ever quotes one."""
+"""Sending to webhooks, to commands and through Apprise. A URL is a password, so nothing here ever quotes one."""

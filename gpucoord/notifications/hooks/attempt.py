@@ -67,9 +67,8 @@ async def _result_of(hook: Hook, sending: Awaitable[Result]) -> Result:
 
 
 async def _run_command(hook: Hook, body: str) -> Result:
-    code, _ = await short_process.run(
-        hook.command, body + "\n", DEVNULL, hook.timeout
-    )  # Its output may contain secrets.
+    # Its output is not read, because it may contain secrets.
+    code, _ = await short_process.run(hook.command, body + "\n", DEVNULL, hook.timeout)
     if code == 0:
         return Result(Verdict.SENT)
     problem = f"it exited with {code}" if code > 0 else f"it was killed by signal {-code}"

@@ -33,6 +33,7 @@ TLS_FIXES = {
     "TLS failed": "check the URL's port, and that the server uses TLS there",
     "its certificate is not trusted": "check the server's certificate. A lab's own authority goes in $SSL_CERT_FILE",
 }
+NO_FIX_NEEDED = "none, unless it lasts; it is retried by itself"
 NEW_URL = "make a new webhook, and give this hook its URL"
 GONE = Result(Verdict.RETRY, "HTTP 404: Discord does not know this webhook, so it is not used again", NEW_URL)
 
@@ -51,7 +52,7 @@ def read_response(status: int, headers: Mapping[str, str], body: str, url: str, 
     problem = f"HTTP {status} ({body})" if is_code else f"HTTP {status}"
     if status in (408, 425, 429) or status >= 500:
         pause = max(pause, _retry_after(headers.get("retry-after"), now), _retry_after_in(body))
-        return Result(Verdict.RETRY, problem, "none, unless it lasts; it is retried by itself", pause)
+        return Result(Verdict.RETRY, problem, NO_FIX_NEEDED, pause)
     if status < 400:
         return Result(Verdict.REFUSED, f"{problem}, a redirect", "give this hook the URL that it leads to", pause)
     fix = NEW_URL if status in (401, 403, 404, 410) else "check that its `kind` is what that URL expects"

@@ -12,7 +12,14 @@ from gpucoord.model.messages import Message
 from gpucoord.model.settings import Hook
 from gpucoord.notifications.hooks import short_process
 from gpucoord.notifications.hooks.apprise_types import Answer, Request, Text
-from gpucoord.notifications.hooks.responses import Result, Verdict, error_code_in, read_response, without_response
+from gpucoord.notifications.hooks.responses import (
+    NO_FIX_NEEDED,
+    Result,
+    Verdict,
+    error_code_in,
+    read_response,
+    without_response,
+)
 
 PROGRAM = [sys.executable, "-P", "-m", "gpucoord.notifications.other_chats.main"]
 # With a member's URL, the process gets only these of the coordinator's variables.
@@ -63,7 +70,7 @@ def _result(answer: Answer, url: str) -> Result:
         return without_response(answer["error"])
     if code := answer.get("smtp_code"):
         if 400 <= code < 500:
-            return Result(Verdict.RETRY, f"SMTP {code}", "none, unless it lasts; it is retried by itself")
+            return Result(Verdict.RETRY, f"SMTP {code}", NO_FIX_NEEDED)
         # More tries with a wrong password could get the mail account locked.
         return Result(Verdict.REFUSED, f"SMTP {code}", "check the login and the addresses in the URL")
     if not (http := answer.get("http")):

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+# The schemes that members may use, and the options that each may have after its `?`.
 SERVICES = {
     "bark barks": "sound level group",
     "dingtalk": "secret token",

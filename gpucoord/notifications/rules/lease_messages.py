@@ -122,7 +122,7 @@ def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> M
         case "gave_back" if other != lease.owner:
             return about(Event.STOPPED, f": {change.detail}, and it keeps {_place(lease)}", f"gpu show {lease.label}")
         case "submitted" if lease.admission.booked_by not in (None, lease.owner):
-            return _of_gift(lease, policy, now)
+            return _of_booking_by_admin(lease, policy, now)
         case "preempted":
             text = f" was preempted for {other}. It starts again when there is room"
             return about(Event.PREEMPTED, text, f"gpu show {lease.label}")
@@ -141,7 +141,7 @@ def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> M
     return None
 
 
-def _of_gift(lease: Lease, policy: Policy, now: float) -> Message:
+def _of_booking_by_admin(lease: Lease, policy: Policy, now: float) -> Message:
     """Tell somebody that an admin has booked GPUs for them."""
     gpus, length = count(lease.needs.gpus, "GPU"), format_duration(lease.request.time_s or 0)
     text = f" is a booking that {lease.admission.booked_by} has made: {gpus} on {lease.admission.booked_on}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from gpucoord.common.units import DAY, HOUR, MINUTE
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.messages import Event, Message, OutboxRow
-from gpucoord.model.snapshot import NodeState, Snapshot
+from gpucoord.model.snapshot import Snapshot
 from gpucoord.notifications.rules.sweep_summaries import AFTER_S, SWEEP_SIZE, some_leases
 from gpucoord.resources.trespass import find_incidents
 
@@ -83,7 +83,7 @@ class Situation:
     def is_current(self, message: Message) -> bool:
         if message.alarms:
             return any(alarm in self.raised for alarm in message.alarms) == (message.event in RAISING)
-        if message.note or message.subject:  # No summary of a sweep would repeat a note.
+        if message.note or message.subject:  # No summary repeats a note, and later team news replaces earlier.
             return True
         if message.sweep:
             return bool(self.batch_sizes[message.batch] == message.sweep["jobs"])
@@ -105,7 +105,7 @@ class Situation:
         if lease.state not in (State.STARTING, State.RUNNING):
             return False
         node = self.snapshot.node(lease.node)
-        cannot_tell = node is None or node.state not in (NodeState.UP, NodeState.DRAINED)
+        cannot_tell = node is None or not node.is_read
         match message.event:
             case Event.TIME_LOW:
                 return lease.time_up_at == message.deadline and self.now < (message.deadline or 0)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpucoord.common.strings import commas
 from gpucoord.common.units import MINUTE
 from gpucoord.model.messages import Event, Message, OutboxRow
 from gpucoord.notifications.rules.sweep_summaries import AFTER_S
+from gpucoord.text.lists import first_few
 
 INSTANT_S = 1.0 * MINUTE  # A job that fails within this time of its start has failed instantly.
-# A series is posted when nothing has been added for the first time, or when it has waited for the second.
+# Each pair says when a series is posted: after this long with nothing added, or this long after its first message.
 OF_FAILURES, OF_MORE_FAILURES, OF_OTHERS = (10.0, 1.0 * MINUTE), (1.0 * MINUTE, 10.0 * MINUTE), (AFTER_S, 1.0 * MINUTE)
 MOST_ITEMS = {Event.FAILED: 8}
 
@@ -33,7 +33,6 @@ def as_one(messages: Sequence[Message]) -> Message:
     first, items = messages[0], [each.series.item for each in messages if each.series]
     if len(messages) == 1 or not first.series:
         return first
-    most = MOST_ITEMS.get(first.event, len(items))
-    listed = commas(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+    listed = first_few(items, MOST_ITEMS.get(first.event, len(items)))
     number = f"{len(items)} " if first.event is Event.FAILED else ""
     return replace(first, text=f"{number}{first.series.before}{listed}{first.series.after}", lease=None)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from gpucoord.common.strings import commas, printable
+from gpucoord.common.strings import printable
 from gpucoord.common.units import HOUR, format_size
 from gpucoord.model.messages import Event, Message, RaisedAlarm
 from gpucoord.resources.shortage import Resource, Shortage
+from gpucoord.text.lists import first_few
 
 SETTLES = {Resource.CPUS: 4, Resource.RAM: 1}  # A build fills the CPUs for a minute, but a lack of RAM kills at once.
 LONGEST_DIP_S = 10.0  # Use varies between readings, and a short dip does not end a shortage.
@@ -54,8 +55,7 @@ def _message(shortage: Shortage, to: tuple[str, ...], now: float) -> Message:
     elif len(taken.leases) == 1:
         whose = f"'s lease {taken.leases[0].label}"
     part = f"{taker}'s part is {amount(taken.part)}" if taken.part else f"{taker} has no GPU there"
-    more = len(shortage.slowed) - MOST_NAMED
-    others = commas(shortage.slowed[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    others = first_few(shortage.slowed, MOST_NAMED)
     if is_ram:
         harm, advice = f"The work of {others} could be slowed or killed.", "use less, or lease it with --mem"
     else:

@@ -11,6 +11,7 @@ from gpucoord.model.lease import Lease, State
 from gpucoord.model.messages import BatchJob, Event, Message, SweepOutcome
 from gpucoord.model.request import Kind
 from gpucoord.text.failures import counted
+from gpucoord.text.lists import first_few
 
 SWEEP_SIZE = 5
 LARGE_SWEEP = 50  # A sweep of this size gets a summary, however quickly it ended.
@@ -37,8 +38,7 @@ def _is_recent(lease: Lease, now: float) -> bool:
 
 
 def some_leases(ids: Sequence[str]) -> str:
-    more = f" and {len(ids) - MOST_NAMED} more" if len(ids) > MOST_NAMED else ""
-    return f"{'leases' if len(ids) > 1 else 'lease'} {commas(ids[:MOST_NAMED])}{more}"
+    return f"{'leases' if len(ids) > 1 else 'lease'} {first_few(ids, MOST_NAMED)}"
 
 
 def _likeness(lease: Lease) -> tuple[object, ...]:

@@ -9,9 +9,8 @@ from gpucoord.model.lease import Lease, State
 from gpucoord.model.maintenance import Maintenance
 from gpucoord.model.messages import Event, Message, Series
 from gpucoord.model.team import Ban, Boost
+from gpucoord.notifications.rules.lease_messages import LONGEST_NOTE
 from gpucoord.text.maintenance import period
-
-LONGEST_NOTE = 200
 
 
 def of_boost(boost: Boost, now: float) -> Message:
@@ -56,7 +55,7 @@ def of_removed_node(name: str, now: float) -> Message:
 
 
 def of_booking(before: Lease | None, change: Change, now: float) -> Message | None:
-    """Announce a new booking, or one that is released before it begins. An admin's gift has a message of its own."""
+    """Announce a new booking, or one that is released before it begins. One with --for has a message of its own."""
     lease = change.lease
     if not lease.request.start_at or lease.sweep or lease.attempt:
         return None

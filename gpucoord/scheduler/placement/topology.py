@@ -52,10 +52,8 @@ def _best(table: Table, size: int, dislikes: tuple[int, ...]) -> tuple[int, ...]
     if len(levels) <= 1:
         return tuple(range(size))
     # One sum ranks the sets: a weaker link costs more than all stronger ones, and links to other GPUs cost least.
-    base, ties = (
-        size * size + 1,
-        [sum(row) * (sum(dislikes) + 1) + each for row, each in zip(table, dislikes, strict=True)],
-    )
+    base = size * size + 1
+    ties = [sum(row) * (sum(dislikes) + 1) + each for row, each in zip(table, dislikes, strict=True)]
     price = {level: (sum(ties) + 1) * base**rank for rank, level in enumerate(levels)} | {0: 0}
     costs = [[price[each] for each in row] for row in table]
     return (_search if len(table) <= EXACT_UP_TO else _grow)(costs, ties, size)[1]

@@ -29,13 +29,13 @@ async def run(coordinator: Coordinator) -> None:
     coordinator.notifier.destinations.add(app.source)
     # A coordinator that has been replaced while it was away must neither take clicks nor write on the board.
     await coordinator.until(lambda: coordinator.succession.is_confirmed, None)
-    screen = envelopes.Screen()
+    envelope_filter = envelopes.EnvelopeFilter()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(app.run())
         tasks.create_task(watches.follow(coordinator, app))
         while True:
             envelope = await app.incoming.get()
-            if (incoming := envelopes.read(envelope)) and screen.admits(envelope, incoming, time.time()):
+            if (incoming := envelopes.read(envelope)) and envelope_filter.admits(envelope, incoming, time.time()):
                 tasks.create_task(_answer(coordinator, app, incoming))
 
 

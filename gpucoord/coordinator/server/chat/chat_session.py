@@ -8,7 +8,7 @@ from typing import TypeVar
 from gpucoord.common.errors import GpuError, NotYours, Unreachable
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.fleet.team import Origin
-from gpucoord.coordinator.server.session import Session
+from gpucoord.coordinator.server.session import STOPPING, Session
 from gpucoord.model.slack import Link, SlackUser
 from gpucoord.model.team import Caller
 
@@ -44,7 +44,7 @@ class ChatSession(Session):
         """Carry out an operation with the handler that `gpu` gets. It is on record before anything changes."""
         self.caller()
         if self.coordinator.is_stopping or self.coordinator.succession.successor:
-            raise Unreachable("the coordinator is stopping: try again when it is back")
+            raise Unreachable(STOPPING)
         self._record("slack_request", what)
         try:
             return await handler(self, operation)

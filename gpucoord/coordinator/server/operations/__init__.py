@@ -1,1 +1,1 @@
-"""The coordinator's answer to each operation in `gpucoord.api.operations`, with a file for each of its sections."""
+"""The coordinator's answer to each operation in `gpucoord.api.operations`, with a file for each topic."""

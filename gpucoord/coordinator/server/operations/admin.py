@@ -12,10 +12,9 @@ from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import commas, names_of, printable
 from gpucoord.common.units import LONGEST_S, iso
 from gpucoord.config.hooks import check_usable
-from gpucoord.coordinator.server.session import Session
+from gpucoord.coordinator.server.session import Session, check_note
 from gpucoord.ledger.backups import back_up
 from gpucoord.ledger.ledger import WHOLE_NODE
-from gpucoord.model.needs import LONGEST_LABEL
 from gpucoord.model.team import Boost
 from gpucoord.node_programs.common import procs
 from gpucoord.notifications.delivery import Sender
@@ -42,9 +41,8 @@ async def boost(session: Session, op: ops.SetBoost) -> None:
             raise BadRequest(f"{op.user!r} has no boost: `gpu status` lists the boosts")
     elif not now < op.until <= now + LONGEST_S:
         raise BadRequest("that deadline has passed, or is more than 3650d away: give another")
-    elif len(op.note or "") > LONGEST_LABEL:
-        raise BadRequest(f"--note must be at most {LONGEST_LABEL} characters: shorten it")
     else:
+        check_note(op.note)
         owners = (*session.team.accounts, *snapshot.history.people, *(lease.owner for lease in snapshot.leases))
         known = sorted({name for owner in (*owners, *snapshot.quotas.users) for name in names_of(owner)})
         if op.user not in known:

@@ -14,12 +14,11 @@ from gpucoord.common.units import LONGEST_S, iso
 from gpucoord.coordinator import booking_requests
 from gpucoord.coordinator.lease_lookup import UNMADE
 from gpucoord.coordinator.server.operations.destinations import tell_of_lost_url
-from gpucoord.coordinator.server.session import Session
+from gpucoord.coordinator.server.session import Session, check_note
 from gpucoord.coordinator.views import lease_view
 from gpucoord.lifecycle import booked_jobs, steps, sweeps
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease, Outcome, Reclaim, State
-from gpucoord.model.needs import LONGEST_LABEL
 from gpucoord.model.snapshot import NodeState
 from gpucoord.model.team import Caller
 from gpucoord.notifications.outbox_filter import take_inbox
@@ -79,8 +78,7 @@ async def members(session: Session, op: ops.GetSweepMembers) -> dict[str, list[i
 
 async def release(session: Session, op: ops.Release) -> Tracking:
     lease, user, now = session.managed_lease(op.lease), session.caller().name, time.time()
-    if len(op.note or "") > LONGEST_LABEL:
-        raise BadRequest(f"--note must be at most {LONGEST_LABEL} characters: shorten it")
+    check_note(op.note)
     note = printable(op.note or "").strip() or None
     if lease.id == UNMADE:
         lease = replace(lease, id=session.ledger.newest_id + 1)

@@ -12,12 +12,11 @@ from gpucoord.common.strings import commas, printable
 from gpucoord.common.units import LONGEST_S, MINUTE, format_duration
 from gpucoord.coordinator.server.operations.admin import drain_target
 from gpucoord.coordinator.server.operations.leases import live_view
-from gpucoord.coordinator.server.session import Session
+from gpucoord.coordinator.server.session import Session, check_note
 from gpucoord.coordinator.views import maintenance_view
 from gpucoord.ledger.ledger import WHOLE_NODE
 from gpucoord.lifecycle import steps
 from gpucoord.model.maintenance import Maintenance
-from gpucoord.model.needs import LONGEST_LABEL
 from gpucoord.notifications.rules import team_news
 from gpucoord.notifications.rules.lease_warnings import MAINTENANCE
 from gpucoord.resources.occupancy import describe_work
@@ -105,8 +104,7 @@ def _check(op: ops.PlanMaintenance, now: float) -> None:
         raise BadRequest(f"that time was {format_duration(now - op.at)} ago: give a later one, or leave out --at")
     if op.until is not None and op.until <= max(now, op.at or now):
         raise BadRequest("the maintenance would end before it begins: give a later --until")
-    if len(op.note or "") > LONGEST_LABEL:
-        raise BadRequest(f"--note must be at most {LONGEST_LABEL} characters: shorten it")
+    check_note(op.note)
 
 
 def _tell_those_in_its_way(session: Session, over: Sequence[Maintenance], news: str) -> None:

@@ -11,11 +11,10 @@ from gpucoord.api.leases import Tracking
 from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.common.strings import commas, count, printable
 from gpucoord.coordinator.server.operations.leases import tracking
-from gpucoord.coordinator.server.session import Session
+from gpucoord.coordinator.server.session import Session, check_note
 from gpucoord.lifecycle import steps
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease, Slot, State
-from gpucoord.model.needs import LONGEST_LABEL
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import NodeState
 
@@ -49,8 +48,7 @@ def _same_start(session: Session, earlier: Lease, op: ops.GiveBack) -> Lease:
 def _check_request(session: Session, lease: Lease, op: ops.GiveBack) -> list[Slot]:
     """Return the slots to give back, or raise why the lease cannot do that."""
     label, whole = f"lease {lease.label}", f"`gpu release {lease.label}`"
-    if len(op.note or "") > LONGEST_LABEL:
-        raise BadRequest(f"--note must be at most {LONGEST_LABEL} characters: shorten it")
+    check_note(op.note)
     if lease.request.kind is Kind.JOB:
         raise BadRequest(f"{label} is a job, whose command could still use any of its GPUs. {whole} stops it")
     if not lease.needs.gpus:
@@ -87,7 +85,7 @@ async def _check_are_empty(session: Session, lease: Lease, slots: list[Slot]) ->
         )
     snapshot = session.coordinator.snapshot(time.time())
     node = snapshot.node(lease.node)
-    if node is None or node.state not in (NodeState.UP, NodeState.DRAINED) or node.outdated:
+    if node is None or not node.is_read or node.outdated:
         raise GpuError(f"nothing was given back, because {lease.node} cannot be read now: try again when it answers")
     gpus, holders = {gpu.uuid: gpu for gpu in node.gpus}, snapshot.holders()
     for slot in slots:

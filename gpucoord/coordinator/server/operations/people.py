@@ -17,6 +17,7 @@ from gpucoord.lifecycle import sweeps
 from gpucoord.model.lease import Lease
 from gpucoord.model.team import Ban
 from gpucoord.notifications.rules import team_news
+from gpucoord.text.lists import first_few
 
 MOST_NAMED = 10
 
@@ -104,8 +105,7 @@ def _in_the_way(leases: list[Lease]) -> str:
         return f"lease {lease.label} ({'booked' if lease.request.start_at else 'waiting'})"
 
     named = sorted((lease for lease in leases if not lease.sweep), key=lambda lease: not lease.holding)
-    more = f" and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
-    return commas(map(described, named[:MOST_NAMED])) + more
+    return first_few(list(map(described, named)), MOST_NAMED)
 
 
 def _member_view(session: Session, account: str) -> MemberView:

@@ -47,10 +47,7 @@ async def preview(session: Session, op: ops.PreviewRequest) -> Preview:
         "spots": [[slot for spot in spots for slot in spot]] if spots and asked.needs.node_count > 1 else spots,
         "nodes_with_room": [spot.node.name for spot in ready.allocations] if ready else [],
         "reason": None if ready else outlook.reason(trial.id),
-        "candidates": {
-            node.name: None if node.state in (NodeState.UP, NodeState.DRAINED) else f"{node.state}: {node.detail}"
-            for node in nodes
-        },
+        "candidates": {node.name: None if node.is_read else f"{node.state}: {node.detail}" for node in nodes},
         "closed": {name: why for name, why in closed.items() if why},
         "other_nodes": _other_nodes(asked, snapshot),
         "account": asked.account,
