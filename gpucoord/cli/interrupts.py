@@ -67,6 +67,12 @@ def pass_on_to_shell(interrupt: KeyboardInterrupt) -> int:
     return code
 
 
+def pass_ctrl_c_to_callers() -> None:
+    """In raw mode only the job gets a Ctrl-C, and a script that called us must get it too."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.killpg(0, signal.SIGINT)
+
+
 def _has_terminal() -> bool:
     try:
         os.close(os.open("/dev/tty", os.O_RDONLY))

@@ -45,7 +45,7 @@ def before(since: float, until: float, is_month: bool) -> tuple[float, float] | 
 
 
 def _month(year: int, month: int) -> tuple[float, float]:
-    """Month 0 is December of the year before."""
+    """Return the month's start and end. Month 0 is December of the year before."""
     start, end = (datetime(year + each // 12, each % 12 + 1, 1).timestamp() for each in (month - 1, month))
     return start, end
 

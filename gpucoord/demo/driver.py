@@ -112,7 +112,8 @@ def _instances_of(folder: str, index: int) -> list[tuple[int, list[str]]]:
 
 
 def _listing(processes: list[list[str]], place: str = "") -> str:
-    return "".join(  # names are not escaped, because the real nvidia-smi does not escape them
+    """Names are not escaped, because the real nvidia-smi does not escape them."""
+    return "".join(
         f"<process_info>{place}<pid>{pid}</pid><type>{kind}</type><process_name>{name}</process_name>"
         f"<used_memory>{mib} MiB</used_memory></process_info>"
         for pid, _, mib, kind, name in processes

@@ -1,4 +1,4 @@
-"""Submitting a batch script. `gpu sbatch` and the `sbatch` shim both come here."""
+"""Submitting a batch script. `gpu sbatch`, and the shims `sbatch` and `srun`, all come here."""
 
 import os
 from dataclasses import replace

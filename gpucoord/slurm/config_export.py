@@ -45,12 +45,11 @@ class Export:
         self._people = sorted({*rules["accounts"], *self._quotas.users, *members})
 
     def files(self) -> dict[str, str]:
+        knows_all_ram = all(node["memory_mib"] for node in self._nodes.values())
         parts = {
             "slurm.conf": self._slurm_conf(),
             "gres.conf": self._gres_conf(),
-            "cgroup.conf": CGROUP_CONF
-            if all(node["memory_mib"] for node in self._nodes.values())
-            else CGROUP_CONF[:-1],
+            "cgroup.conf": CGROUP_CONF if knows_all_ram else CGROUP_CONF[:-1],
             "accounts.cfg": self._accounts(),
         }
         return {name: "".join(f"{line}\n" for line in lines) for name, lines in parts.items()}

@@ -9,7 +9,7 @@ from gpucoord.common.units import DAY, HOUR, MINUTE
 from gpucoord.model.lease import State
 from gpucoord.node_programs.jobs.batch_environment import host_names
 
-hosts = host_names  # Nodes need this too.
+hosts = host_names  # It is among the node programs, because `srun` reads such lists on a node.
 NO_LIMIT_S = 365 * DAY  # what an unlimited job shows once it runs
 NO_LIMITS = ("", "UNLIMITED", "NOT_SET", "INVALID", "Partition_Limit")
 GPU = r"(?:gres[:/])?gpu(?![\w.-])"  # sites choose the names of other resources, such as `gpu-mem`

@@ -95,7 +95,7 @@ def _read_together(sweep: Tracker, starts_later: set[int], args: argparse.Namesp
 
 
 def _copy_from(logs: MemberLogs, number: int) -> bool:
-    """Return whether `logs` had this member."""
+    """Print the member's log. Return False if `logs` does not have it, so that it must be fetched by itself."""
     try:
         record = logs.copy(number, TO_STDOUT, say)
     except GpuError as error:
@@ -212,7 +212,7 @@ def _tell_of_lost_bytes(record: "ExitRecord") -> None:
 
 
 def _other_windows(lease: Tracker | OfflineLease) -> list[str]:
-    """Return the further windows that have a log. That of a `gpu exec` has one only after its client has left."""
+    """Return the other windows that have a log. The window of a `gpu exec` has one only after its client has left."""
     node = lease.node()
 
     def has_log(window: str) -> bool:

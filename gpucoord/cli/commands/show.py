@@ -261,10 +261,8 @@ def _job_facts(tracker: Tracker, details: "Details") -> Iterator[tuple[str, str 
         yield "Progress", describe.progress(lease) + (f"; at most {limit} at a time" if limit else "")
         for state in ("running", *FAILURES):
             yield state.capitalize(), excerpt(spell(details["members"].get(state, ())), 400)
-        yield (
-            "Waits for",
-            lease["reason"] if lease["state"] == "running" and (lease["position"] or lease.get("in_booking")) else None,
-        )
+        has_waiting_member = lease["state"] == "running" and (lease["position"] or lease.get("in_booking"))
+        yield "Waits for", lease["reason"] if has_waiting_member else None
     yield "Params", " ".join(f"{name}={value}" for name, value in details.get("params", {}).items())
     yield "After", commas(lease["after"])
     yield "Restarts", f"{lease['restarts']} in a row" if lease["restart"] else None

@@ -7,7 +7,7 @@ import signal
 from typing import TYPE_CHECKING
 
 from gpucoord.cli.foreground.keyboard import Keyboard
-from gpucoord.cli.interrupts import Interrupted, on_interrupt
+from gpucoord.cli.interrupts import Interrupted, on_interrupt, pass_ctrl_c_to_callers
 from gpucoord.cli.lookup.entry_lookup import has_ended
 from gpucoord.cli.output.terminal import say
 from gpucoord.client.entry.link import EntryLink
@@ -42,9 +42,8 @@ def run_inside(lease: Tracker | OfflineLease, command: list[str]) -> int:
         say(f"lease {lease.id} has ended, so the command was stopped")
         return end["exit_code"] or STOPPED  # Many programs save their work and exit with 0 when told to stop.
     if end["signal"] == signal.SIGINT and (received or keyboard.saw_ctrl_c):
-        if not received:  # Only the command got the Ctrl-C, and a script that called us must get it too.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            os.killpg(0, signal.SIGINT)
+        if not received:
+            pass_ctrl_c_to_callers()
         raise Interrupted(signal.SIGINT)
     return GpuError.exit_code if end["exit_code"] is None else end["exit_code"]
 

@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING
 from gpucoord.api import operations as ops
 from gpucoord.cli.failure_advice import tell_owner
 from gpucoord.cli.foreground.keyboard import Keyboard
-from gpucoord.cli.interrupts import Interrupted, on_interrupt, raise_on_interrupt, withdrawn_if_interrupted
+from gpucoord.cli.interrupts import (
+    Interrupted,
+    on_interrupt,
+    pass_ctrl_c_to_callers,
+    raise_on_interrupt,
+    withdrawn_if_interrupted,
+)
 from gpucoord.cli.notices import dismiss_notices
 from gpucoord.cli.output.terminal import say
 from gpucoord.cli.submit.requesting import exit_code_of
@@ -60,9 +66,8 @@ def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     if keyboard.piped and (dropped := keyboard.piped.finish(record["input_read"])):
         say(f"the job did not read {count(dropped, 'byte')} of its input, and that is lost. </dev/null gives it none")
     if record["signal"] == signal.SIGINT and (received or keyboard.saw_ctrl_c):
-        if not received:  # only the job got the Ctrl-C, and a script that called us must get it too
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            os.killpg(0, signal.SIGINT)
+        if not received:
+            pass_ctrl_c_to_callers()
         raise Interrupted(signal.SIGINT)
     state = tracker.state if tracker.ended else STATE_AFTER.get(record["outcome"], "released")
     if code := record["exit_code"] or exit_code(state, 0):

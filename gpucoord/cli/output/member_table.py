@@ -35,7 +35,7 @@ def number_of(lease_id: str) -> int:
 
 
 def member(lease_id: str, state: str, lease: "LeaseView | None", facts: "PrivateFacts") -> Member:
-    """A member whose turn has not come has no lease."""
+    """`lease` is None for a member whose turn has not come."""
     index, params = facts.point(number_of(lease_id))
     failure, held_s = lease.get("failure") if lease else None, describe.held_s(lease) if lease else None
     return {

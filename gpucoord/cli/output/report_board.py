@@ -129,10 +129,10 @@ def _without_a_start(report: Report) -> list[str]:
     return facts
 
 
-def _what_if(figures: OneMoreNode | None) -> list[str]:
-    if not figures:
+def _what_if(found: OneMoreNode | None) -> list[str]:
+    if not found:
         return []
-    before, after = _wait(figures["mean_wait_h"]), _wait(figures["mean_wait_with_h"])
-    leases = count(figures["jobs"], "lease")
-    replay = f"In a replay of the period's last {leases}, one more node of {figures['gpus']} GPUs"
+    before, after = _wait(found["mean_wait_h"]), _wait(found["mean_wait_with_h"])
+    leases = count(found["jobs"], "lease")
+    replay = f"In a replay of the period's last {leases}, one more node of {found['gpus']} GPUs"
     return [f"{replay} takes the mean wait from {before} to {after}. `gpu simulate --add-nodes 1` replays them all."]

@@ -1,4 +1,4 @@
-"""What `gpu run` and `gpu reserve` do and say between a request and its start."""
+"""What a command that asks for a lease, such as `gpu run`, does and says between the request and its start."""
 
 import os
 import shlex
@@ -65,9 +65,8 @@ def submit(submission: Submission) -> Tracker:
         say(f"it is restarted after a crash or a lost node, and moved off a failed GPU, up to {times} in a row")
     if request.snapshot:
         say(f"it runs in a frozen copy of its code, in the project's {request.snapshot}")
-    for remark in dict.fromkeys(
-        each for staged in submission.other_directories.values() for each in staged.get("remarks", ())
-    ):
+    remarks = (each for staged in submission.other_directories.values() for each in staged.get("remarks", ()))
+    for remark in dict.fromkeys(remarks):
         say(remark)
     for path in submission.left_out:
         say(f"{path} was not sent, because git ignores it. If the node lacks it, add --include {shlex.quote(path)}")

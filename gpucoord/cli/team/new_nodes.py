@@ -34,7 +34,7 @@ def join_new_nodes(backend: Backend, needed: Collection[str] | None = None) -> N
 
 
 def find_joined_nodes(backend: Backend) -> dict[str, TeamNode]:
-    """Return the ways to the member's nodes, also to those that they joined from another machine. Join no more."""
+    """Return the ways to the member's nodes, also to those joined from another machine. No new node is joined."""
     if not (backend.team and isinstance(backend, Connection)):
         return {}
     joined = {name: login for name, login in _logins(backend, backend.team).items() if login}

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class MemberLogs:
-    """The logs of the members that have had one plain start. Ask for all members, in the order of their numbers."""
+    """The logs of the members that have run once, on one node. Call `copy` for every member, in ascending order."""
 
     def __init__(self, sweep: Tracker, members: Mapping[int, LeaseView], last_lines: int | None) -> None:
         self._sweep, self._last_lines, self._calls = sweep, last_lines, contextlib.ExitStack()

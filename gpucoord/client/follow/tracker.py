@@ -214,9 +214,9 @@ class Tracker:
             if isinstance(error, KeptOut):
                 self._tell_once(str(error))
 
-    def release(self, force: bool = False) -> None:
+    def release(self) -> None:
         self._reconnect()  # An interrupted call may have left its answer unread on the old connection.
-        self.tracking = self._backend.call(ops.Release(lease=self.id, force=force))
+        self.tracking = self._backend.call(ops.Release(lease=self.id))
 
     def close(self) -> None:
         self._backend.close()

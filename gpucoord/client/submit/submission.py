@@ -50,7 +50,7 @@ class Submission:
         env = dict(os.environ, **(job.env if job else {}))
         if request.needs.share_mib and not self._is_retry and (problem := job_environment.share_problem(env)):
             raise BadRequest(problem)
-        # The default is only for reports, which Slurm and older coordinators do not make by project.
+        # The default project is only for `gpu report`, and Slurm and older coordinators make no report by project.
         is_from_here = not (self._is_retry or request.booked_for)
         if request.project is None and is_from_here and backend.supports(ops.MakeReport):
             request = replace(request, project=(job or Job()).repository_name)

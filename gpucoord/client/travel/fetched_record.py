@@ -54,7 +54,7 @@ class FetchedRecord:
         with contextlib.suppress(ValueError):
             if found := files.read_json(self._path):
                 known = {name: FetchedFile(*file) for name, file in found["files"].items()}
-                return found["last_node"], found.get("last_disk"), known
+                return found["last_node"], found["last_disk"], known
         return None, None, {}
 
     def _stamp(self, name: str) -> str:

@@ -128,7 +128,10 @@ def read_job(path: str) -> json_types.JobFile | None:
 
 
 def write_job(path: str, job: json_types.JobFile) -> None:
-    """A supervisor of 0.8 knows no containers, batch scripts or {id}. So it finds a command that only refuses."""
+    """A supervisor of 0.8 knows no containers, batch scripts or {id}, and must not run such a job.
+
+    So in the file, its `command` only prints a refusal. `read_job` puts the real command back.
+    """
     if "batch" in job:
         job = {**job, "command": NEEDS_NEWER_GATE, "batch": {**job["batch"], "command": job["command"]}}
     if "container" in job:

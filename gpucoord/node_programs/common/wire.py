@@ -12,9 +12,9 @@ from gpucoord.node_programs.common.json_types import Any, BinaryIO
 
 # Frames from a job.
 TERMINAL, STDOUT, STDERR, EXIT = b"t", b"o", b"e", b"x"
-# Frames about a job: it has read all input so far; it has left these programs running; so many log bytes are gone.
+# Frames about a job: it has read all input so far; it has left these programs running; this many log bytes are gone.
 INPUT_READ, LEFT_RUNNING, SKIPPED = b"r", b"l", b"s"
-REDRAWN = b"v"  # so many log bytes were left out, because a progress bar has drawn over them
+REDRAWN = b"v"  # this number of log bytes was left out, because a progress bar has drawn over them
 NEXT_LOG = b"m"  # another member of a sweep begins
 # Frames to a job.
 FOLLOW, INPUT, END_OF_INPUT, RESIZE = b"f", b"i", b"z", b"w"
@@ -23,7 +23,7 @@ CONTENT, END_OF_CONTENT = b"p", b"d"
 STILL_WRITTEN = "the job is still writing it"
 # Only for `gpu exec`, to the node: what to run; a signal for it; nobody reads this stream of its output any more.
 REQUEST, SIGNAL, CLOSE_OUTPUT = b"q", b"k", b"c"
-# Only for `gpu exec`, from the node: it runs; so many bytes of input were passed on; a line for the lease's owner.
+# Only for `gpu exec`, from the node: it runs; this many bytes of input were passed on; a line for the lease's owner.
 STARTED, INPUT_TAKEN, NOTICE = b"b", b"a", b"n"
 
 _HEADER = struct.Struct("!cI")

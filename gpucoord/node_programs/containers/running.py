@@ -129,9 +129,8 @@ def flags_before_run(arguments: list[str]) -> list[str] | None:
     at = 0
     while at < len(arguments) and arguments[at].startswith("-"):
         at += 2 if arguments[at] in DOCKER_FLAGS_WITH_VALUE else 1
-    return (
-        arguments[:at] if arguments[at : at + 1] == ["run"] or arguments[at : at + 2] == ["container", "run"] else None
-    )
+    is_run = arguments[at : at + 1] == ["run"] or arguments[at : at + 2] == ["container", "run"]
+    return arguments[:at] if is_run else None
 
 
 def _awaited_container(pid: int) -> str | None:

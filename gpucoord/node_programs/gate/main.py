@@ -114,10 +114,8 @@ class Gate:
         token, _, attempt = run.key
         label = f"{lease:d}.{member[1]:d}" if member else f"{lease:d}"
         orders = _limits(seconds_left, kill_after)
-        usual, added = (
-            job_environment.of_lease(label, indexes, uuids),
-            job_environment.of_share(*share) if share else {},
-        )
+        usual = job_environment.of_lease(label, indexes, uuids)
+        added = job_environment.of_share(*share) if share else {}
         cpus_and_memory = _cpus_and_memory(cpus, memory_mib)
         if not (type(restarts) is int and 0 <= restarts <= attempt):
             raise ValueError("malformed number of restarts")

@@ -28,7 +28,7 @@ def wanted_by(job: JobSettings) -> list[int]:
 def take(run: Run, wanted: list[int]) -> None:
     """Choose the automatic ports, and record all the ports in the run's folder."""
     for port in wanted:
-        # Two leases with the same fixed port are the scheduler's business.
+        # Two leases with the same fixed port are kept apart by the scheduler.
         if port in AUTOMATIC and not _claim(f"{port}") and not _claim(f"{port}/auto", keep=False):
             raise NoPort(f"another lease there has its port {port}. Use --port auto")
     # Each start of one lease begins its search at the same number, so a restart usually keeps its ports.
@@ -47,7 +47,7 @@ def by_name(run: Run) -> dict[str, str]:
 
 
 def _is_free(port: int) -> bool:
-    """A program on any one address of the node makes binding to all addresses fail. Nothing listens here."""
+    """A program on any one address of the node makes binding to all addresses fail. The trial never listens."""
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
             with socket.socket(family) as trial:

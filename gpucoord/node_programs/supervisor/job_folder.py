@@ -21,9 +21,8 @@ class JobFolder:
         """Prepare the folder, and put it in $PWD. Return the command as it must be there."""
         code = self._job.get("code")
         if not (code and code["version"] and ("sent" in code or os.path.isdir(code["root"]))):
-            if (
-                code and code["mode"] == "live" and code["dirty"] is not None
-            ):  # Its commit and diff are those of this moment.
+            # A job with --live records the commit and the diff that it finds as it starts.
+            if code and code["mode"] == "live" and code["dirty"] is not None:
                 with contextlib.suppress(OSError):
                     self._job["code"] = freeze(self._job["directory"], command, "live", code["copy"])
             provenance.record(self._run, self._job, command, None, [])

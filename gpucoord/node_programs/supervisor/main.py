@@ -66,9 +66,8 @@ class Supervisor:
         self._diagnosis = Diagnosis(self.log.recent, self._job.get("directory", "."), "peers" in self._job)
         self._batch = None
         if self._script:
-            from gpucoord.node_programs.supervisor.batch.batch_signals import (
-                BatchSignals,
-            )  # other jobs start without it
+            # This is imported here, so that other jobs start without it.
+            from gpucoord.node_programs.supervisor.batch.batch_signals import BatchSignals
 
             self._batch = BatchSignals(run, self._job, self._child)
         self._outputs: OutputWatch | None = None

@@ -95,9 +95,8 @@ def prepare_later_shells(run: Run, scripts: Run, env: dict[str, str], granted: d
     """Update `env`, so that a shell which an editor starts later sets the lease's GPUs after its start-up files."""
 
     def last_lines(shell: str) -> str:
-        return "\n".join(
-            [*exports(without_defaults(granted), syntax_of(shell)), _following_line(run, granted, shell), ""]
-        )
+        grant = exports(without_defaults(granted), syntax_of(shell))
+        return "\n".join([*grant, _following_line(run, granted, shell), ""])
 
     _prepare_later_bash(scripts, env, last_lines("bash"))
     _prepare_zsh(scripts, env, last_lines("zsh"), with_profile=False)

@@ -71,9 +71,8 @@ def owner_cell(scene: Scene, lease: WatchedLease, width: int) -> tuple[str, str]
     account, slash, person = owner.partition("/")
     if person:  # On a shared account, the person's name tells more, so the account is cut first.
         account = fit(account, max(1, width - length([(number + slash + person, "")]))).rstrip()
-    return fit(number + account + slash + person, width), colour_of(owner) + (
-        " bold" if scene.cluster.is_mine(lease) else ""
-    )
+    style = colour_of(owner) + (" bold" if scene.cluster.is_mine(lease) else "")
+    return fit(number + account + slash + person, width), style
 
 
 def trouble_of(node: WatchedNode) -> str | None:

@@ -68,7 +68,7 @@ def _number(answer: str, field: str) -> int:
 
 
 def is_outdated(server: int) -> bool:
-    """Return whether what that process starts would have a group too many, or lower limits than a new login."""
+    """Return whether that server has a group that a new login would not have, or has lower limits than one."""
     with contextlib.suppress(OSError):
         allowed = unix_groups.of_process(os.getpid()) | unix_groups.of_new_login()
         return not unix_groups.of_process(server) <= allowed or inheritance.has_lower_limits(server)

@@ -53,7 +53,11 @@ class OomKills:
         self._cgroup_file = path
 
     def explain_kill(self, since: float, of_the_command: bool) -> bool:
-        """The command's cgroup says nothing about its containers, and systemd removes a cgroup when it is empty."""
+        """Return whether the kernel has killed for lack of RAM since that time.
+
+        Only a kill of the command itself is looked for in its cgroup. That cgroup says nothing about containers, and
+        systemd removes it when it is empty.
+        """
         is_cgroup_known = of_the_command and self._in_cgroup is not None
         return (self._in_cgroup_at if is_cgroup_known else self._on_node_at) >= since
 
@@ -124,9 +128,8 @@ def find_cause(
     told = [it for it in lines if re.search(GOT_KILL, it.text)] if cause == "peer_lost" else [line] if line else []
     told = [it for it in told if re.search(GOT_KILL, it.text)]
     # A container's engine and a shell exit with 137 for a process that got KILL.
-    if (told or exit_code == 128 + signal.SIGKILL) and kills.explain_kill(
-        (told[0].at if told else end) - DYING_S, False
-    ):
+    since = (told[0].at if told else end) - DYING_S
+    if (told or exit_code == 128 + signal.SIGKILL) and kills.explain_kill(since, of_the_command=False):
         return "host_out_of_memory", told[0] if told else None
     return cause, line
 
