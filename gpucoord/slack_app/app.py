@@ -64,6 +64,8 @@ class SlackApp:
                     if wanted == self._wanted() and time.monotonic() - began < MINUTE:
                         self._note("slack_sdk's process has ended, and is started again")
                         pause = backoff.next()
+                    else:
+                        backoff.reset()
             except (BadRequest, OSError) as error:
                 self._note(str(error))
             except Exception:

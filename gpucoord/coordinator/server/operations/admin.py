@@ -24,6 +24,7 @@ from gpucoord.notifications.rules import team_news
 
 async def drain(session: Session, op: ops.Drain) -> None:
     by = session.admin("drain a node").name
+    check_note(op.note)
     why = f"drained by {by}" + (f": {printable(op.note)}" if op.note else "")
     key, label = await drain_target(session, op.node, op.index)
     drains = session.ledger.drains.get(op.node, {}) | {key: why}
