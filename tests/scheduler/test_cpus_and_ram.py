@@ -20,7 +20,7 @@ from gpucoord.scheduler.explain.offers import offers
 from gpucoord.scheduler.explain.outlook import Outlook
 from gpucoord.scheduler.plan import plan
 from tests.scheduler.test_queue_properties import STEP_S, Team
-from tests.scheduler.worlds import SHELL, after, bob, events, granted, world
+from tests.scheduler.worlds import SHELL, after, bob, events, granted, overtime, world
 from tests.support.builders import node, queued, running
 
 G = 1024
@@ -358,3 +358,11 @@ def test_nothing_is_promised_twice_and_everybody_has_a_turn(seed):
             assert sum(lease.needs.cpus or 1 for lease in here if not lease.gpus) <= 8
         assert all(outlook.place(each) and outlook.reason(each) for each in outlook.leases if outlook.is_blocked(each))
     assert started == set(range(1, 41))
+
+
+def test_a_warning_stays_with_its_lease_when_an_earlier_request_waits_for_ram():
+    takes_ram = running(3, "a", 2, memory_mib=90 * G)
+    waiters = bob(4, memory_mib=50 * G), queued(5, account="cy")
+    snapshot = lab("a:...", overtime(1, "a", 0), overtime(2, "a", 1), takes_ram, *waiters, used=[("cy", 100, 0)])
+    assert list(events(snapshot, 10).values()) == ["overtime_warning"]
+    assert events(after(snapshot, 10), 11) == {}

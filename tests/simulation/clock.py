@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 EPOCH = 1_800_000_000
 GRAIN_S = 0.02  # What is due within this time is seen together, as by a busy coordinator. That also saves cycles.
+MOST_TURNS = 3000
 
 
 class Clock(selectors.SelectSelector):
@@ -15,8 +16,11 @@ class Clock(selectors.SelectSelector):
         self.now = 0.0
         self.jumps = []  # of the wall clock: when, and how far
         self._offset = EPOCH
+        self._turns = 0  # of the loop, since it last had to wait
 
     def select(self, timeout=None):
+        self._turns = 0 if timeout else self._turns + 1
+        assert self._turns < MOST_TURNS, "the coordinator never comes to rest"
         self.now += timeout + 1e-6
         if timeout:
             self.now += -self.now % GRAIN_S

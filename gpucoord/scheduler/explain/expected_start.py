@@ -135,6 +135,8 @@ class Forecast:
         capacity = self._capacity
         began = capacity.now if holder.state is State.QUEUED else holder.started_at or 0
         likely = began + likely_length(holder, self._history, capacity.now - began)
+        if holder.overtime and holder.reclaim_at is not None:
+            at_latest = min(at_latest, max(capacity.now, holder.reclaim_at + capacity.snapshot.policy.kill_after))
         return min(likely, at_latest, self._given_up_as_idle(holder))
 
     def _given_up_as_idle(self, holder: Lease) -> float:

@@ -220,7 +220,9 @@ class Capacity:
         end = holder.expires_at or math.inf
         if end <= self.now:
             can_stop = holder.request.kind.has_session and self.snapshot.stops_overtime
-            end = (holder.reclaim_at or self.now + policy.grace) + policy.kill_after if can_stop else math.inf
+            # A warning that has been given does not count. A hold would move to that GPU, the request that the warning
+            # was for would warn another lease, and this would repeat in every plan.
+            end = self.now + policy.grace + policy.kill_after if can_stop else math.inf
         return max(self.now, min(end, holder.stop_at or math.inf))
 
     def _must_respect(self, lease: Lease, hold: Hold) -> bool:
