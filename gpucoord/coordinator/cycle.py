@@ -29,7 +29,7 @@ from gpucoord.coordinator.waiting_clients import WaitingClients
 from gpucoord.coordinator.watch_feed import WatchFeed
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.ledger.readonly import ReadOnlyLedger
-from gpucoord.lifecycle import sweeps
+from gpucoord.lifecycle import restore, sweeps
 from gpucoord.model.custody import LostJob
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease, Slot
@@ -314,7 +314,8 @@ class Coordinator:
             self.commit(self._awaiting.follow(snapshot.leases, now), now)
             if self.ledger.tallies and not self.recovery.is_pausing:
                 current = replace(snapshot, leases=tuple(self.ledger.live.values()))
-                self.commit(list(sweeps.feed(current, self.ledger.newest_id + 1, now)), now)
+                due, by_token = sweeps.feed(current, self.ledger.newest_id + 1, now), self.ledger.lease_by_token
+                self.commit([restore.unless_found(each, by_token(each.lease.token), now) for each in due], now)
         return snapshot if logged == self.ledger.events_logged else self.snapshot(now)
 
     def _quota_problem(self, nodes: Sequence[Node]) -> str | None:

@@ -45,6 +45,14 @@ def lease_for(runs: Sequence[FoundRun], lease_id: int, account: str) -> Lease | 
     return Lease(lease_id, first.token, account, user, request, first.started_at, Staging(files_on=nodes))
 
 
+def unless_found(change: Change, found: Lease | None, now: float) -> Change:
+    """End a new member of a sweep at once if its run was found before the sweep was known. No token is used twice."""
+    if found is None or found.id == change.lease.id:
+        return change
+    member = replace(change.lease, token=change.lease.token[::-1])
+    return steps.end(member, State.RELEASED, now, End.STARTED_EARLIER(label=found.label))
+
+
 def is_behind(lease: Lease, runs: Sequence[FoundRun]) -> bool:
     return not (lease.ended or lease.is_sweep) and any(run.attempt > lease.attempt for run in runs)
 

@@ -181,6 +181,7 @@ class End(Code):
     MEMBERS_FAILED = "{failed} of {size} members failed"
     MEMBERS_RELEASED = "some of its members were released"
     FOUND = "found after a restore"
+    STARTED_EARLIER = "an earlier coordinator has started it: see lease {label}"
 
 
 class Notice(Code):
