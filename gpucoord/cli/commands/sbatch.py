@@ -11,7 +11,7 @@ These options are honoured:
   Order    -a, -b, -d (afterok, afterany, afternotok, singleton)
   Files    -o, -e, -i, --open-mode, -D
   Job      -J, --comment, --export, --signal, --requeue, --no-requeue, --wrap
-  Reports  --project, which is gpucoord's own and not Slurm's
+  Our own  --project and --anywhere, as in `gpu run`. Slurm has neither
   Command  --parsable, -W, -Q, --test-only, and --json for the lease as JSON
 
 Partitions, accounts, QOS and mail are ignored, and one line says so. An option

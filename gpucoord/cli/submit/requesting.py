@@ -160,7 +160,7 @@ def _announce(tracker: Tracker, submission: Submission) -> None:
 
 def _tell_of_time(request: Request, subject: str = "the lease") -> None:
     if request.time_s is not None and request.kind.has_session:
-        condition = "" if request.strict else " if somebody needs its GPUs"
+        condition = "" if request.strict else f" if somebody needs its {request.needs.in_words}"
         say(f"{subject} can run for {format_duration(request.time_s)}. After that, it is stopped{condition}")
 
 
