@@ -49,7 +49,11 @@ def follow_some_ends(lease: Lease, reports: Mapping[str, Report], snapshot: Snap
         silent = {node.name for node in snapshot.nodes if not node.is_read}
         done = tuple(node for node in lease.nodes if node in ends or node in lease.vacated)
         is_stuck = set(lease.nodes) - set(done) <= silent
-        return Change(replace(lease, vacated=done), "vacated") if is_stuck and done != lease.vacated else None
+        if not is_stuck or done == lease.vacated:
+            return None
+        if lease.failure is Outcome.REQUEUED and (script := ends.get(lease.nodes[0])):  # Its report will be gone.
+            lease = replace(lease, failure=script.outcome, exit_code=script.exit_code, signal=script.signal)
+        return Change(replace(lease, vacated=done), "vacated")
     has_script_ended = lease.request.is_batch and lease.nodes[0] in ends
     if not has_script_ended and all(_is_success(lease, each) for each in ends.values()):
         return None

@@ -33,7 +33,9 @@ def is_due(lease: Lease, reports: Mapping[str, Report]) -> bool:
     first = reports.get(lease.nodes[0])
     is_wanted = lease.state is not State.STOPPING or lease.failure is not None or lease.comes_back
     is_allowed = lease.request.requeue and lease.attempt < MOST_STARTS
-    return is_allowed and is_wanted and first is not None and first.outcome is Outcome.REQUEUED
+    if first is None:  # The report of a node that was given back early is not kept, but `failure` says how it ended.
+        return is_allowed and lease.nodes[0] in lease.vacated and lease.failure is Outcome.REQUEUED
+    return is_allowed and is_wanted and first.outcome is Outcome.REQUEUED
 
 
 def finish(lease: Lease, now: float) -> Change:

@@ -7,8 +7,9 @@ import pytest
 from gpucoord.lifecycle import requeueing, steps
 from gpucoord.model.lease import State
 from gpucoord.model.request import MOST_STARTS
+from gpucoord.model.snapshot import NodeState
 from tests.lifecycle.test_progress import after, pair, verbs
-from tests.support.builders import queued, running
+from tests.support.builders import node, queued, running
 
 
 def test_a_job_that_requeues_itself_keeps_its_id_and_goes_to_the_end_of_the_line():
@@ -43,3 +44,11 @@ def test_a_node_cannot_requeue_what_may_not_be_requeued():
         assert after(lease, a="requeued").lease.ended
         assert why in requeueing.obstacle(lease)
     assert "is queued" in requeueing.obstacle(queued(1, requeue=True))
+
+
+@pytest.mark.parametrize(("script", "state"), [("requeued", State.QUEUED), (0, State.COMPLETED), (3, State.FAILED)])
+def test_the_end_of_the_script_counts_although_its_node_was_given_back_early(script, state):
+    asked = requeueing.begin(pair(requeue=True).confirm_start(), "ann").lease
+    vacated = after(asked, nodes=(node("a", "."), node("b", "?", state=NodeState.UNREACHABLE)), a=script).lease
+    assert vacated.vacated == ("a",)
+    assert after(vacated, b="lost").lease.state is state
