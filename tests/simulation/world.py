@@ -196,9 +196,17 @@ class World(logging.Handler):
             if not (any(left) or self.process.is_dead) and all(person.done() for person in people):
                 await asyncio.gather(*people)
                 return
+            self._skip_to_far_booking()
             assert self.clock.now < STORM_S + CALM_S, f"these never finished: {left}"
             await asyncio.sleep(0.5)
         raise self._failure
+
+    def _skip_to_far_booking(self):
+        """A booking rightly waits for its time of day, which is hours away if the clock has been set back."""
+        if self.clock.now > STORM_S + CALM_S / 2:
+            starts = [each.request.start_at or 0 for each in self.process.coordinator.ledger.live.values()]
+            if (ahead := max(starts, default=0) - self.clock.wall()) > 1:
+                self.clock.jump(ahead)
 
     async def _submit(self):
         random = self.random
