@@ -25,8 +25,9 @@ def test_no_gpu_has_two_holders_and_no_id_two_leases_however_people_take_over(fi
     assert sum(len(world.machines) - 1 for world in worlds) > EACH / 2
 
 
-def test_a_sweep_may_reach_a_new_coordinator_after_its_members_were_found():
-    assert simulate(1855, WorldOfTakeOvers).promises.runs()
+@pytest.mark.parametrize("seed", [1855, 4090], ids=["a sweep after its members were found", "from the first copy"])
+def test_a_rare_take_over_keeps_the_promises(seed):
+    assert simulate(seed, WorldOfTakeOvers).promises.runs()
 
 
 def test_a_seed_tells_the_same_story_in_any_process():

@@ -87,6 +87,7 @@ class Copies:
 
     def follow(self) -> None:
         """Choose the nodes. Those that have a copy come first, and the others in the order of the config."""
+        self._ledger.save_skipped_ids()  # A take-over from a copy that lacks this would give out our ids again.
         holders = {spec.name: spec for spec in self._ledger.custody.copies_on}
         usable = sorted(filter(self._is_usable, self._candidates()), key=lambda node: node not in holders)
         chosen = sorted(usable, key=lambda node: node not in self._copies)[: self.wanted]
