@@ -130,7 +130,11 @@ def catch_up(lease: Lease, runs: Sequence[FoundRun], snapshot: Snapshot, now: fl
 
 
 def _latest(runs: Sequence[FoundRun]) -> list[FoundRun]:
-    """Return the runs of the latest start, in the order of their ranks."""
+    """Return the runs of the latest start, in the order of their ranks.
+
+    Two coordinators may each have started a rank, on different nodes. The run that still goes on then counts.
+    """
     attempt = max(run.attempt for run in runs)
     by_node = {run.node: run for run in runs if run.attempt == attempt}
-    return sorted(by_node.values(), key=lambda run: run.rank)
+    by_rank = {run.rank: run for run in sorted(by_node.values(), key=lambda run: not run.ending)}
+    return sorted(by_rank.values(), key=lambda run: run.rank)

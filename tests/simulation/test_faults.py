@@ -11,6 +11,11 @@ from tests.simulation.take_overs import WorldOfTakeOvers
 from tests.simulation.world import simulate
 
 SEEDS, EACH, TAKE_OVER_SEEDS = 24, 12, 12
+RARE_TAKE_OVERS = {
+    "a sweep comes after its members were found": 1855,
+    "the copy was made while the disk was full": 4090,
+    "two coordinators have started one job": 7160,
+}
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, EACH))
@@ -25,9 +30,9 @@ def test_no_gpu_has_two_holders_and_no_id_two_leases_however_people_take_over(fi
     assert sum(len(world.machines) - 1 for world in worlds) > EACH / 2
 
 
-@pytest.mark.parametrize("seed", [1855, 4090], ids=["a sweep after its members were found", "from the first copy"])
-def test_a_rare_take_over_keeps_the_promises(seed):
-    assert simulate(seed, WorldOfTakeOvers).promises.runs()
+@pytest.mark.parametrize("story", RARE_TAKE_OVERS)
+def test_a_rare_take_over_keeps_the_promises(story):
+    assert simulate(RARE_TAKE_OVERS[story], WorldOfTakeOvers).promises.runs()
 
 
 def test_a_seed_tells_the_same_story_in_any_process():
