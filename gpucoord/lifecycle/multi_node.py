@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpucoord.lifecycle import steps
 from gpucoord.model.failure import RankEnd, rank_to_blame
 from gpucoord.model.gate_orders import Change, Report
-from gpucoord.model.lease import Lease, Outcome, State
+from gpucoord.model.lease import Lease, Outcome, Reclaim, State
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import Snapshot
 from gpucoord.text.reasons import End
@@ -28,6 +28,9 @@ def verdict(lease: Lease, reports: Mapping[str, Report]) -> Report | None:
     elif lease.failure and report.outcome is not Outcome.TIMED_OUT:
         report = replace(report, outcome=lease.failure, exit_code=lease.exit_code, signal=lease.signal)
         report = replace(report, detail=lease.reason)
+    elif len(ends) < len(lease.nodes) and _is_success(lease, report):
+        # The nodes that were given back early were being stopped, so the job cannot be said to have finished.
+        report = replace(report, outcome=Outcome.PREEMPTED if lease.reclaim is Reclaim.PREEMPTIBLE else Outcome.STOPPED)
     last_at = max(each.at for each in ends.values())
     return replace(report, at=last_at, is_gone=all(each.is_gone for each in ends.values()))
 

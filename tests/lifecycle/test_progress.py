@@ -41,6 +41,12 @@ def test_ranks_begin_only_once_all_are_ready_and_a_lost_order_puts_all_back():
     assert (again.state, again.gpus, again.request.attended) == (State.QUEUED, (), True)
 
 
+def test_a_stopped_job_does_not_complete_because_its_last_node_exits_with_0():
+    stopping = steps.release(pair().confirm_start(), "ann", 5).lease
+    vacated = after(stopping, nodes=(node("a", "."), node("b", "?", state=NodeState.UNREACHABLE)), a="stopped").lease
+    assert after(vacated, b=0).lease.state is State.RELEASED
+
+
 def test_a_node_that_never_gets_ready_does_not_keep_the_others():
     nodes = (node("a", "."), node("b", "?", state=NodeState.UNREACHABLE))
     stopping = after(pair(), 100, nodes, a="running").lease
