@@ -58,6 +58,7 @@ def test_the_copy_of_the_latest_coordinator_is_best_and_then_the_one_with_most_i
 
 def test_a_gate_refuses_an_earlier_coordinator_and_ends_the_start_that_it_had_begun(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr("gpucoord.node_programs.jobs.starting.tmux.ensure_server", lambda: 0)
     monkeypatch.setattr("gpucoord.node_programs.jobs.starting.tmux.open_session", lambda *_: None)
     earlier, later = Gate("n1", "", is_own=True), Gate("n1", "", is_own=True)
     first, second = ({"ledger": "x", "number": number, "address": "ann@n1"} for number in (0, 5))
