@@ -35,6 +35,12 @@ def parse_moment(text: str, now: float) -> float:
         ) from None
 
 
+def parse_end(text: str, start: float) -> float:
+    """Return the end of something that begins at `start`. It is a moment, or a length such as `2d` with no plus."""
+    is_length = re.fullmatch(r"([0-9.]+ *(?![ap]m)[a-z]+ *)+", text.strip(), re.IGNORECASE)
+    return parse_moment(f"+{text}" if is_length else text, start)
+
+
 def _zone(name: str | None) -> tzinfo | None:
     if name is None:
         return None

@@ -8,7 +8,7 @@ from datetime import datetime
 import pytest
 
 from gpucoord.common.errors import BadRequest
-from gpucoord.common.moments import parse_moment
+from gpucoord.common.moments import parse_end, parse_moment
 
 SATURDAY = datetime.fromisoformat("2027-03-27T12:00+01:00").timestamp()  # Berlin's clocks go forward that night
 
@@ -43,6 +43,14 @@ def test_moments(text, expected):
 def test_a_moment_that_is_unclear_is_refused(text, advice):
     with pytest.raises(BadRequest, match=advice):
         parse_moment(text, SATURDAY)
+
+
+def test_an_end_may_be_a_length_with_no_plus():
+    assert {parse_end(text, SATURDAY) for text in ("2d", "+2d", "in 2 days", "48 hours")} == {SATURDAY + 2 * 86400}
+    assert parse_end("12:30:00 UTC", SATURDAY) == parse_end("12:30:00Z", SATURDAY) == SATURDAY + 5400
+    assert parse_end("18:00:00", SATURDAY) == parse_end("6 pm", SATURDAY) == parse_moment("18:00", SATURDAY)
+    with pytest.raises(BadRequest, match="write it like"):
+        parse_end("2", SATURDAY)
 
 
 def test_a_moment_with_no_zone_is_in_this_machines():

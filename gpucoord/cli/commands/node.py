@@ -28,7 +28,7 @@ from gpucoord.cli.team import maintenance
 from gpucoord.cli.verbs import near_match
 from gpucoord.client.connect import connect, refuse_on_slurm
 from gpucoord.common.errors import BadRequest, GpuError, Unreachable
-from gpucoord.common.moments import parse_moment
+from gpucoord.common.moments import parse_end, parse_moment
 from gpucoord.common.strings import commas, excerpt, printable
 from gpucoord.common.units import iso
 from gpucoord.config.edit import remove_node
@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--note", metavar="TEXT", help="Say why you drain it. `gpu status` shows the note.")
     about = 'Drain from this time, such as "fri 09:00" or +2h. With `resume`, cancel the maintenance at this time.'
     parser.add_argument("--at", metavar="WHEN", help=about)
-    about = "End the drain by itself at this time. A time of day, or a length such as +2h, counts from --at."
+    about = "End the drain by itself at this time. A time of day, or a length such as 2h, counts from --at."
     parser.add_argument("--until", metavar="WHEN", help=about)
     add_json_flag(parser, "a list of what was done to each node")
 
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     if args.at is not None and args.action not in ("drain", "resume"):
         raise BadRequest("--at goes with `gpu node drain` and `gpu node resume`: leave it out")
     at = None if args.at is None else parse_moment(args.at, time.time())
-    until = None if args.until is None else parse_moment(args.until, at or time.time())
+    until = None if args.until is None else parse_end(args.until, at or time.time())
     if args.action == "add":
         _add(args.nodes)
         return

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpucoord.api import operations as ops
 from gpucoord.common.errors import BadRequest, NotYours
-from gpucoord.common.moments import parse_moment
+from gpucoord.common.moments import parse_end
 from gpucoord.common.strings import count, excerpt, nearest
 from gpucoord.common.units import format_moment
 from gpucoord.coordinator.server.chat import watches
@@ -107,8 +107,7 @@ async def _boost(typed: Typed) -> Post:
     if len(typed.words) < 2:
         raise BadRequest("give a name and an end, as in `/gpu boost ann 2d` or `/gpu boost ann off`")
     name, when = typed.words[0].removeprefix("@"), " ".join(typed.words[1:]).removeprefix("until ").removeprefix("for ")
-    is_length = re.fullmatch(r"([0-9.]+ ?[dhms] ?)+", when)
-    until = None if when.lower() == "off" else parse_moment(f"+{when}" if is_length else when, time.time())
+    until = None if when.lower() == "off" else parse_end(when, time.time())
     news = f"goes first until {format_moment(until)}" if until else "is no longer boosted"
     what = f"boost {excerpt(name)} " + (f"until {format_moment(until)}" if until else "off")
     await typed.session.act(what, admin.boost, ops.SetBoost(user=name, until=until, note=None))
