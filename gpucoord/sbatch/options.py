@@ -1,14 +1,15 @@
-"""Which options `sbatch` has, what becomes of each here, and reading a list of words as its getopt does."""
+"""Which options `sbatch` has, and what becomes of each here."""
 
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
 
 from gpucoord.common.errors import BadRequest
-from gpucoord.common.strings import commas, excerpt
+from gpucoord.common.strings import excerpt
+from gpucoord.node_programs.steps import command_line
+from gpucoord.node_programs.steps.command_line import BadOption, Option, UnknownOption, by_name
 
 Settings = dict[str, str]  # by long name. An option that was given without a value has ""
 
-# As in getopt, `name=` takes a value, and `name?` may have one that is attached to it. `x/name` has the short form -x.
+# `Option` explains how these are written.
 HONOURED = """
 a/array= b/begin= D/chdir= comment= C/constraint= cpus-per-gpu= c/cpus-per-task= d/dependency= m/distribution=
 e/error= x/exclude= exclusive? export= G/gpus= gpus-per-node= gpus-per-task= gres= h/help ignore-pbs i/input=
@@ -39,23 +40,8 @@ REFUSED = {
     "tres-per-task=": "use --cpus-per-task and --gpus-per-task",
     "uid=": "nobody runs commands as somebody else: leave it out",
 }
-SAME_AS = {"tasks-per-node": "ntasks-per-node", "cluster": "clusters", "usage": "help"}
 # In each group, a later option or a stronger source replaces the others.
 RIVALS = (("mem", "mem-per-cpu", "mem-per-gpu"), ("requeue", "no-requeue"), ("cpus-per-task", "cpus-per-gpu"))
-
-
-class Option(NamedTuple):
-    name: str
-    letter: str
-    value: Literal["none", "required", "optional"]
-
-
-def by_name(specs: Iterable[str]) -> dict[str, Option]:
-    found = {}
-    for spec in specs:
-        letter, _, name = spec.rstrip("=?").rpartition("/")
-        found[name] = Option(name, letter, "required" if "=" in spec else "optional" if "?" in spec else "none")
-    return found
 
 
 OPTIONS = by_name([*HONOURED.split(), *IGNORED.split(), *REFUSED])
@@ -66,46 +52,12 @@ def read_words(
     words: Sequence[str], known: dict[str, Option] = OPTIONS, program: str = "sbatch"
 ) -> tuple[Settings, list[str]]:
     """Return the options, and the words from the first one that is no option."""
-    settings: Settings = {}
-    rest = list(words)
-    while rest and rest[0].startswith("-") and rest[0] != "-":
-        word = rest.pop(0)
-        if word == "--":
-            break
-        for option, value in [_long(word, known, program)] if word.startswith("--") else _short(word, known, program):
-            if value is None and option.value == "required":
-                if not rest:
-                    raise BadRequest(f"--{option.name} needs a value: write --{option.name}=VALUE")
-                value = rest.pop(0)
-            name = SAME_AS.get(option.name, option.name)
-            settings.pop(name, None)  # The order says which came last.
-            settings[name] = value or ""
-    return settings, rest
-
-
-def _long(word: str, known: dict[str, Option], program: str) -> tuple[Option, str | None]:
-    name, equals, value = word[2:].partition("=")
-    matches = [name] if name in known else [each for each in known if each.startswith(name)]
-    if not matches:
-        raise BadRequest(f"{program} has no option {excerpt(word.partition('=')[0])}: see `{HELP_OF[program]}`")
-    if len(matches) > 1:
-        raise BadRequest(f"--{name} could be {commas(f'--{each}' for each in matches[:8])}: write the whole name")
-    option = known[matches[0]]
-    if equals and option.value == "none":
-        raise BadRequest(f"--{option.name} takes no value: leave out {excerpt('=' + value)!r}")
-    return option, value if equals else None
-
-
-def _short(word: str, known: dict[str, Option], program: str) -> Iterable[tuple[Option, str | None]]:
-    by_letter = {option.letter: option for option in known.values()}
-    for at, letter in enumerate(word[1:], start=2):
-        if letter not in by_letter:
-            raise BadRequest(f"{program} has no option {excerpt('-' + letter)}: see `{HELP_OF[program]}`")
-        option = by_letter[letter]
-        if option.value != "none":
-            yield option, word[at:] or None
-            return
-        yield option, None
+    try:
+        return command_line.read(words, known)
+    except UnknownOption as option:
+        raise BadRequest(f"{program} has no option {excerpt(str(option))}: see `{HELP_OF[program]}`") from None
+    except BadOption as error:
+        raise BadRequest(str(error)) from None
 
 
 def combine(*sources: Settings) -> Settings:

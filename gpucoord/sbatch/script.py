@@ -133,7 +133,7 @@ def _from_variables(env: Mapping[str, str]) -> Settings:
     settings = {}
     for variable, name in VARIABLES.items():
         value = env.get(variable)
-        if value is not None and options.OPTIONS[name].value != "none":
+        if value is not None and options.OPTIONS[name].takes_value:
             settings[name] = value
         elif value is not None and re.fullmatch(r"(?i)|yes|0*[1-9][0-9]*", value):
             settings[name] = ""

@@ -16,7 +16,8 @@ from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import commas, excerpt
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.sweep import numbers, ranges
-from gpucoord.node_programs.jobs.batch_environment import MODULE_FIX, repeated
+from gpucoord.node_programs.jobs.batch_environment import MODULE_FIX
+from gpucoord.node_programs.jobs.slurm_notation import repeated
 from gpucoord.sbatch import dependencies, options, values
 from gpucoord.sbatch.layout import Layout, NodeSize, Wishes, lay_out
 from gpucoord.sbatch.numbered_gpus import with_gpus_as_numbered
@@ -51,7 +52,7 @@ MEMORY = {"mem": "SLURM_MEM_PER_NODE", "mem-per-cpu": "SLURM_MEM_PER_CPU", "mem-
 OF_THE_LEASE = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPU_LEASE_ID")
 LOADS_A_MODULE = r"(?m)^[^#\n]*\bmodule +(load|add) |^\s*ml +\w"
 OF_MODULES = ("MODULESHOME", "MODULEPATH", "LMOD_CMD", "BASH_FUNC_module%%")
-PARTITION = CLUSTER = "gpucoord"
+CLUSTER = "gpucoord"
 
 
 class Translation(NamedTuple):
@@ -195,7 +196,11 @@ def _read_export(text: str, env: Mapping[str, str]) -> tuple[Literal["all", "log
 
 def _variables(settings: Settings, layout: Layout) -> dict[str, str]:
     """Return the variables that follow from the options. The node adds those that depend on where the job runs."""
-    found = {"SLURM_SUBMIT_HOST": socket.gethostname(), "SLURM_JOB_PARTITION": PARTITION, "SLURM_CLUSTER_NAME": CLUSTER}
+    found = {
+        "SLURM_SUBMIT_HOST": socket.gethostname(),
+        "SLURM_JOB_PARTITION": values.PARTITION,
+        "SLURM_CLUSTER_NAME": CLUSTER,
+    }
     found |= {variable: settings[name] for variable, name in ECHOED.items() if settings.get(name)}
     wishes = Wishes(settings)
     found |= {MEMORY[name]: str(mib) for name, mib in wishes.memory.items() if mib}

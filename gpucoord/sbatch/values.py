@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-import signal
-from itertools import product
 from typing import TYPE_CHECKING
 
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.moments import parse_moment
 from gpucoord.common.strings import excerpt
 from gpucoord.common.units import MINUTE
-from gpucoord.node_programs.jobs.batch_environment import MOST_HOSTS
+from gpucoord.node_programs.common.files import MOST_SIGNAL
+from gpucoord.node_programs.jobs import slurm_notation
+from gpucoord.text.failures import SIGNALS
 
 if TYPE_CHECKING:
     from gpucoord.node_programs.common.json_types import BatchSignal
@@ -21,6 +21,7 @@ MIB_IN = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
 SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 NAMED_TIMES = {"midnight": "00:00", "elevenses": "11:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
 SIGNAL_BEFORE_S = 60
+PARTITION = "gpucoord"  # There is one queue.
 
 
 def bad_value(name: str, text: str, examples: str) -> BadRequest:
@@ -35,15 +36,10 @@ def whole_number(name: str, text: str) -> int:
 
 def time_limit_s(text: str) -> int | None:
     """Return None for no limit. A bare number is minutes, and Slurm rounds up to whole minutes."""
-    if text.upper() in ("-1", "INFINITE", "UNLIMITED"):
-        return None
-    match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
-    if not match:
-        raise bad_value("time", text, "30 (minutes), 12:00:00 or 2-12:00:00")
-    parts = [int(part) for part in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
-    return math.ceil(seconds / MINUTE) * int(MINUTE) or None
+    try:
+        return math.ceil(slurm_notation.read_time_limit(text) / MINUTE) * MINUTE or None
+    except ValueError:
+        raise bad_value("time", text, "30 (minutes), 12:00:00 or 2-12:00:00") from None
 
 
 def begin_at(text: str, now: float) -> float:
@@ -82,30 +78,23 @@ def node_range(text: str) -> range:
 
 def host_names(name: str, text: str) -> list[str]:
     """Expand a list such as `gpu[01-03,07],cpu1`."""
-    names: list[str] = []
-    for item in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text):
-        parts = re.split(r"\[([^\]]*)\]", item)
-        choices = [_numbers(name, text, part) if at % 2 else [part] for at, part in enumerate(parts)]
-        if len(names) + math.prod(map(len, choices)) > MOST_HOSTS:
-            raise bad_value(name, text, "n1,n2 or n[1-4], with fewer nodes")
-        names += map("".join, product(*choices))
-    return list(dict.fromkeys(names))
+    try:
+        return slurm_notation.host_names(text)
+    except ValueError:
+        raise bad_value(name, text, f"n1,n2 or n[1-4], with fewer nodes than {slurm_notation.MOST_HOSTS:,}") from None
 
 
-def _numbers(name: str, text: str, ranges: str) -> list[str]:
-    found = []
-    for part in ranges.split(","):
-        if not (match := re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part)):
-            raise bad_value(name, text, "n1,n2 or n[1-4]")
-        found += [f"{each:0{len(match[1])}d}" for each in range(int(match[1]), int(match[2] or match[1]) + 1)]
-    return found
+def signal_number(text: str) -> int | None:
+    """Return the number that `USR1`, `SIGUSR1` or `10` has on the nodes. It may differ from this machine's."""
+    if text.isdecimal():
+        return int(text) if len(text) < 3 and 0 < int(text) <= MOST_SIGNAL else None
+    name = "SIG" + text.upper().removeprefix("SIG")
+    return next((number for number, known in SIGNALS.items() if known == name), None)
 
 
 def warning_signal(text: str) -> BatchSignal:
     match = re.fullmatch(r"(?i)(?:([RB]{1,2}):)?(?:SIG)?([A-Z0-9]{1,9})(?:@([0-9]{1,5}))?", text, re.ASCII)
-    name = match[2].upper() if match else ""
-    number = int(name) if name.isdigit() else int(signal.Signals.__members__.get(f"SIG{name}", 0))
-    if not match or not 0 < number <= 64:
+    if not (match and (number := signal_number(match[2]))):
         raise bad_value("signal", text, "USR1@120, or B:USR1@120 for the script itself")
     return {
         "number": number,

@@ -1,4 +1,4 @@
-"""How Slurm writes GPUs, hosts, numbers and times. A reader raises ValueError for text that it does not understand."""
+"""How Slurm writes GPUs, numbers and times. A reader raises ValueError for text that it does not understand."""
 
 import math
 import re
@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.units import DAY, HOUR, MINUTE
 from gpucoord.model.lease import State
-from gpucoord.node_programs.jobs.batch_environment import host_names
 
-hosts = host_names  # It is among the node programs, because `srun` reads such lists on a node.
 NO_LIMIT_S = 365 * DAY  # what an unlimited job shows once it runs
 NO_LIMITS = ("", "UNLIMITED", "NOT_SET", "INVALID", "Partition_Limit")
 GPU = r"(?:gres[:/])?gpu(?![\w.-])"  # sites choose the names of other resources, such as `gpu-mem`
@@ -89,12 +87,12 @@ def read_state(text: str) -> str:
 def read_limit(text: str) -> float | None:
     if text in NO_LIMITS:
         return None
-    match = _whole(r"(?:([0-9]+)-)?(?:([0-9]+):)?([0-9]+):([0-9]+)", text)
-    seconds = sum(int(part or 0) * unit for part, unit in zip(match.groups(), (DAY, HOUR, MINUTE, 1), strict=True))
-    return float(seconds) if 0 < seconds < NO_LIMIT_S else None
+    seconds = read_span(text)
+    return seconds if 0 < seconds < NO_LIMIT_S else None
 
 
-def read_cpu_time(text: str) -> float:
+def read_span(text: str) -> float:
+    """Return the seconds in `1-12:00:00`, `12:00:00` or `00:01.500`."""
     match = _whole(r"(?:([0-9]+)-)?(?:([0-9]+):)?([0-9]+):([0-9]+(?:\.[0-9]+)?)", text)
     return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (DAY, HOUR, MINUTE, 1), strict=True))
 

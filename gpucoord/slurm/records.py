@@ -13,6 +13,7 @@ from typing import TypedDict, TypeVar
 import msgspec
 
 from gpucoord.common.errors import GpuError
+from gpucoord.node_programs.jobs.slurm_notation import host_names
 from gpucoord.slurm import notation
 from gpucoord.slurm.access import LoginNode, Refused
 
@@ -212,7 +213,7 @@ def steps(login: LoginNode, raw_id: str) -> list[Step]:
         Step(
             name=row["JobIDRaw"].partition(".")[2],
             seconds=row.read("ElapsedRaw", int, 0),
-            cpu_s=row.read("TotalCPU", notation.read_cpu_time, None),
+            cpu_s=row.read("TotalCPU", notation.read_span, None),
             memory_mib=row.read("TRESUsageInTot", notation.memory_in_tres, None),
         )
         for row in rows
@@ -252,9 +253,7 @@ def granted(login: LoginNode, job: str | None = None) -> dict[str, list[tuple[st
 
 def _gpus_of(entry: str) -> list[tuple[str, int]]:
     parts = re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES(?:_IDX)?=(\S*)", entry)
-    return [
-        (node, index) for names, held in parts for node in notation.hosts(names) for index in notation.indexes(held)
-    ]
+    return [(node, index) for names, held in parts for node in host_names(names) for index in notation.indexes(held)]
 
 
 def _format(fields: Sequence[str]) -> str:
@@ -275,7 +274,7 @@ def _from_squeue(row: Row) -> Record:
         started_at=row.read("StartTime", notation.read_moment, None),
         ended_at=row.read("EndTime", notation.read_moment, None),
         limit_s=row.read("TimeLimit", notation.read_limit, None),
-        nodes=tuple(row.read("NodeList", notation.hosts, [])),
+        nodes=tuple(row.read("NodeList", host_names, [])),
         node_count=node_count,
         listed_gpus=_gpus_in_squeue(row, node_count),
         exit_code=exit_code,
@@ -309,7 +308,7 @@ def _from_sacct(row: Row) -> Record:
         started_at=row.read("Start", notation.read_moment, None),
         ended_at=row.read("End", notation.read_moment, None),
         limit_s=row.read("Timelimit", notation.read_limit, None),
-        nodes=tuple(row.read("NodeList", notation.hosts, [])),
+        nodes=tuple(row.read("NodeList", host_names, [])),
         node_count=row.read("NNodes", notation.least, None) or 1,
         listed_gpus=row.read("ReqTRES", notation.gpus_in_tres, None),
         exit_code=exit_code,

@@ -1,15 +1,19 @@
 """The rules of `gpu sbatch` that need no node. test_like_slurm.py compares the rest with a real Slurm."""
 
+import enum
+import signal
 from datetime import datetime
 
 import pytest
 
 from gpucoord.common.errors import BadRequest
 from gpucoord.model.needs import Needs
-from gpucoord.node_programs.jobs.batch_environment import file_name, node_list
+from gpucoord.node_programs.jobs.batch_environment import file_name
+from gpucoord.node_programs.jobs.slurm_notation import node_list
 from gpucoord.sbatch import script, values
 from gpucoord.sbatch.header import advice_for_run
 from gpucoord.sbatch.translation import translate
+from gpucoord.text.failures import SIGNALS
 
 A100, RTX = "NVIDIA A100-SXM4-80GB", "NVIDIA GeForce RTX 4090"
 
@@ -191,6 +195,19 @@ def test_lines_that_are_not_read_are_pointed_out(tmp_path):
 @pytest.mark.parametrize("text", ["gpu[08-10,12],other,n1", "n[2,1]", "n[9-11]", "a,a1", "n[1,01]"])
 def test_a_list_of_nodes_is_read_back_in_its_order(text):
     assert node_list(values.host_names("nodelist", text)) == text
+
+
+@pytest.mark.parametrize("text", ["n[3-1]", "n[1", "n1]", "n[]", "n[1-999999999][5-1]", "a[1-200]b[1-200]"])
+def test_a_wrong_list_of_nodes_is_never_taken_for_an_empty_one(text):
+    with pytest.raises(BadRequest, match="--exclude"):
+        values.host_names("exclude", text)
+
+
+def test_a_signal_has_the_number_of_the_nodes_also_on_a_mac(monkeypatch):
+    assert {number: signal.Signals(number).name for number in SIGNALS} == SIGNALS
+    monkeypatch.setattr(signal, "Signals", enum.IntEnum("Signals", {"SIGUSR1": 30}))
+    assert values.warning_signal("B:USR1@120") == {"number": 10, "before_s": 120, "to_script": True}
+    assert list(map(values.signal_number, ["sigusr2", "23", "0", "65", "INFO"])) == [12, 23, None, None, None]
 
 
 def test_a_backslash_turns_a_pattern_off():

@@ -103,6 +103,6 @@ def test_a_job_that_slurm_has_hardly_looked_at_has_no_usage(seconds, every_s, pe
 
 
 def test_use_as_slurm_writes_it():
-    assert [notation.read_cpu_time(text) for text in ("00:01.500", "01:00:02", "1-00:00:00")] == [1.5, 3602, 86400]
+    assert [notation.read_span(text) for text in ("00:01.500", "01:00:02", "1-00:00:00")] == [1.5, 3602, 86400]
     sizes = ("cpu=00:00:01,mem=2048K,vmem=9G", "mem=3145728", "mem=1.50G", "energy=0,vmem=1G", "mem=0")
     assert [notation.memory_in_tres(text) for text in sizes] == [2, 3, 1536, None, None]

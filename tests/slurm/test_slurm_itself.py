@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpucoord.node_programs.jobs.slurm_notation import host_names
 from gpucoord.slurm import notation, tracking
 from tests.support.waiting import eventually
 
@@ -175,7 +176,7 @@ def test_gres_as_several_versions_write_it(text, found):
 
 def test_lists_of_hosts():
     names = ["n08", "n09", "n10", "n7", "big", "r1x1", "r1x2", "r2x1", "r2x2"]
-    assert notation.hosts("n[08-10,7],big,r[1-2]x[1-2]") == names
+    assert host_names("n[08-10,7],big,r[1-2]x[1-2]") == names
 
 
 def test_a_limit_is_announced_as_slurm_rounds_it(on_slurm):

@@ -3,14 +3,13 @@
 import os
 import re
 import socket
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Mapping
 
 from gpucoord.node_programs.common import host
 from gpucoord.node_programs.common.json_types import Batch, LeaseFile
+from gpucoord.node_programs.jobs.slurm_notation import node_list, repeated
 
 NO_ARRAY_TASK = "4294967294"  # what Slurm puts for %a in a job that is no array
-MOST_HOSTS = 10_000
 WIDEST_NUMBER = 10
 PROGRAMS = "GPU_BATCH_PROGRAMS"  # names the folder with the job's own `srun`
 OTHER_NODE = "steps"  # the program that the job runs on each node without its script
@@ -46,46 +45,6 @@ def variables(batch: Batch, lease: LeaseFile, node: str) -> dict[str, str]:
     if "restarts" in lease:
         found["SLURM_RESTART_COUNT"] = str(lease["restarts"])
     return found
-
-
-def repeated(numbers: Sequence[int]) -> str:
-    """Write a number for each node as Slurm does: `2(x3),1`."""
-    runs = ((number, len(list(same))) for number, same in groupby(numbers))
-    return ",".join(f"{number}(x{times})" if times > 1 else str(number) for number, times in runs)
-
-
-def node_list(nodes: Sequence[str]) -> str:
-    """Write the nodes as Slurm does, and in their order: `gpu[01-03,07],other`."""
-    lists = []
-    for prefix, alike in groupby(nodes, key=lambda name: name.rstrip("0123456789")):
-        numbers = [name[len(prefix) :] for name in alike]
-        if len(numbers) == 1 or not all(numbers):
-            lists += [prefix + number for number in numbers]
-            continue
-        runs: list[list[str]] = []
-        for number in numbers:
-            if runs and number == str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][0])):
-                runs[-1][1:] = [number]
-            else:
-                runs.append([number])
-        lists.append(f"{prefix}[{','.join(map('-'.join, runs))}]")
-    return ",".join(lists)
-
-
-def host_names(text: str) -> list[str]:
-    """Return the names in `n[01-03,7],big`. Raise ValueError if it is no such list, or if it is absurdly long."""
-    names = []
-    for word in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
-        if not (match := re.fullmatch(r"([^\[]*)\[([^\]]*)\](.*)", word)):
-            names.append(word)
-            continue
-        before, ranges, after = match.groups()
-        for first, _, last in (part.partition("-") for part in ranges.split(",")):
-            for number in range(int(first), int(last or first) + 1):
-                names += host_names(f"{before}{number:0{len(first)}}{after}")
-                if len(names) > MOST_HOSTS:
-                    raise ValueError("too many names")
-    return names
 
 
 def file_name(pattern: str, env: Mapping[str, str], step: str = "batch") -> str:

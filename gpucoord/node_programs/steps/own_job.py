@@ -12,7 +12,8 @@ from gpucoord.node_programs.common import files, wire
 from gpucoord.node_programs.common.files import Run
 from gpucoord.node_programs.common.json_types import Any, JobFacts, NoReturn, SignalOrder
 from gpucoord.node_programs.common.real_slurm import SHIM_MARK
-from gpucoord.node_programs.jobs.batch_environment import file_name, host_names, node_list
+from gpucoord.node_programs.jobs.batch_environment import file_name
+from gpucoord.node_programs.jobs.slurm_notation import host_names, long_span, node_list
 from gpucoord.node_programs.steps import channel
 from gpucoord.node_programs.steps.channel import Channel
 from gpucoord.node_programs.steps.srun_options import Refused
@@ -81,14 +82,14 @@ def describe(facts: JobFacts, now: float) -> list[str]:
     nodes, tasks, gpus = list(facts["addresses"]), sum(batch["tasks_per_node"]), env.get("SLURM_GPUS_ON_NODE")
     index = env.get("SLURM_ARRAY_TASK_ID")
     array = f" ArrayJobId={env['SLURM_ARRAY_JOB_ID']} ArrayTaskId={index}" if index else ""
-    limit = "UNLIMITED" if ends_at is None else _duration(math.ceil((ends_at - started_at) / 60) * 60)
+    limit = long_span(None if ends_at is None else math.ceil((ends_at - started_at) / 60) * 60)
     streams = (("StdErr", batch["error"]), ("StdIn", batch["input"]), ("StdOut", batch["output"]))
     return [
         f"JobId={env['SLURM_JOB_ID']}{array} JobName={batch['name']}",
         f"UserId={env['SLURM_JOB_USER']}({env['SLURM_JOB_UID']})",
         "JobState=RUNNING Reason=None",
         f"Requeue={batch['requeue']:d} Restarts={env.get('SLURM_RESTART_COUNT', 0)} BatchFlag=1",
-        f"RunTime={_duration(now - started_at)} TimeLimit={limit} TimeMin=N/A",
+        f"RunTime={long_span(round(now - started_at))} TimeLimit={limit} TimeMin=N/A",
         f"StartTime={_moment(started_at)} EndTime={'Unknown' if ends_at is None else _moment(ends_at)} Deadline=N/A",
         f"Partition={env.get('SLURM_JOB_PARTITION')}",
         f"NodeList={node_list(nodes)}",
@@ -100,11 +101,6 @@ def describe(facts: JobFacts, now: float) -> list[str]:
         *(f"{name}={os.path.join(env['PWD'], file_name(pattern, env))}" for name, pattern in streams),
         *([f"TresPerNode=gres:gpu:{gpus}"] if gpus else []),
     ]
-
-
-def _duration(seconds: float) -> str:
-    days, rest = divmod(round(seconds), 86400)
-    return f"{days}-" * bool(days) + time.strftime("%H:%M:%S", time.gmtime(rest))
 
 
 def _moment(at: float) -> str:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 
 from gpucoord.node_programs.common.json_types import StepWish
-from gpucoord.node_programs.jobs.batch_environment import host_names
+from gpucoord.node_programs.jobs.slurm_notation import host_names, read_time_limit
+from gpucoord.node_programs.steps import command_line
 
-# A letter before the slash is the short form. With `=` the option takes a value, and with `?` it may take one.
+# `command_line.Option` explains how these are written.
 HONOURED = """
 n/ntasks= N/nodes= ntasks-per-node= tasks-per-node= ntasks-per-gpu= c/cpus-per-task= w/nodelist= x/exclude= r/relative=
 m/distribution= gres= G/gpus= gpus-per-node= gpus-per-task= gpu-bind= exclusive? exact overlap O/overcommit
@@ -103,7 +104,7 @@ class Options:
                     text = ",".join(file.read().split())
                 if not text and name == "nodelist":  # The step would otherwise run on any node.
                     raise Refused(f"--nodelist={self.values[name]} is an empty file: put the nodes' names in it")
-            return list(dict.fromkeys(host_names(text)))
+            return host_names(text)
         except (OSError, ValueError):
             raise Refused(f"--{name}={text} is neither a list of nodes nor a file with one") from None
 
@@ -136,43 +137,19 @@ def _number(name: str, text: str, least: int = 1) -> int:
 
 
 def _seconds(text: str) -> int:
-    """Read one of Slurm's times, in which a bare number is minutes. 0 means no limit."""
-    if text.lower() in ("unlimited", "infinite", "-1"):
-        return 0
-    if not (match := re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)):
-        raise Refused(f"--time={text} is no time: write minutes, HH:MM:SS or D-HH:MM:SS")
-    parts = [int(part) for part in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units))
+    try:
+        return read_time_limit(text)
+    except ValueError:
+        raise Refused(f"--time={text} is no time: write minutes, HH:MM:SS or D-HH:MM:SS") from None
 
 
 def _parse(words: list[str]) -> tuple[dict[str, str], list[str]]:
-    """`getopt` is not used, because before Python 3.14 it has no options whose value may be left out."""
-    specs = re.findall(r"(?:(\w)/)?([\w-]+)([=?]?)", HONOURED + IGNORED)
-    takes = {name: mark for _, name, mark in specs}
-    by_letter = {letter: name for letter, name, _ in specs if letter}
-    found, rest = {}, list(words)
-    while rest and rest[0].startswith("-") and rest[0] != "-":
-        if (word := rest.pop(0)) == "--":
-            break
-        if word.startswith("--"):
-            start, has_value, value = word[2:].partition("=")
-            names = [start] if start in takes else [name for name in takes if name.startswith(start)]
-            word = f"--{start}"
-        else:
-            names, value = [by_letter[word[1]]] if word[1] in by_letter else [], word[2:]
-            if names and value and not takes[names[0]]:
-                rest.insert(0, f"-{value}")
-                value = ""
-            word, has_value = word[:2], value
-        if len(names) != 1:
-            raise Refused(f"{word} cannot be honoured here. `srun --help` lists the options that can")
-        if takes[names[0]] == "=" and not has_value:
-            if not rest:
-                raise Refused(f"{word} needs a value")
-            value = rest.pop(0)
-        found["ntasks-per-node" if names[0] == "tasks-per-node" else names[0]] = value
-    return found, rest
+    try:
+        return command_line.read(words, command_line.by_name((HONOURED + IGNORED).split()))
+    except command_line.UnknownOption as option:
+        raise Refused(f"{option} cannot be honoured here. `srun --help` lists the options that can") from None
+    except command_line.BadOption as error:
+        raise Refused(str(error)) from None
 
 
 def help_text() -> str:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from gpucoord.node_programs.common import job_environment
 from gpucoord.node_programs.common.json_types import Launch, LeaseFile, StepPart
-from gpucoord.node_programs.jobs.batch_environment import PROGRAMS, node_list, repeated
+from gpucoord.node_programs.jobs.batch_environment import PROGRAMS
+from gpucoord.node_programs.jobs.slurm_notation import node_list, repeated
 from gpucoord.node_programs.project.writing import moved_paths
 from gpucoord.node_programs.steps.layout import gpus_of_task
 

@@ -15,6 +15,7 @@ from gpucoord.common.strings import excerpt, full_name, names_of
 from gpucoord.model import sweep
 from gpucoord.model.failure import Cause
 from gpucoord.sbatch.shims import spelling
+from gpucoord.text import describe
 
 LIVE_STATES = {"queued": "PENDING", "starting": "RUNNING", "running": "RUNNING", "stopping": "COMPLETING"}
 FINAL_STATES = {"completed": "COMPLETED", "failed": "FAILED", "expired": "TIMEOUT", "lost": "NODE_FAIL"}
@@ -97,11 +98,11 @@ class Job:
 
     @property
     def name(self) -> str:
-        return self.lease["name"] or self.lease["kind"]
+        return describe.title(self.lease)
 
     @property
     def owner(self) -> str:
-        return full_name(self.lease["account"], self.lease["user"])
+        return describe.owner(self.lease)
 
     @property
     def state(self) -> str:
@@ -152,8 +153,7 @@ class Job:
 
     @property
     def nodes(self) -> list[str]:
-        known = self.lease.get("nodes") or list(dict.fromkeys(gpu["node"] for gpu in self.lease["gpus"]))
-        return [] if self.is_group else known
+        return [] if self.is_group else describe.nodes(self.lease)
 
     @property
     def cpus(self) -> int:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from gpucoord.api.backend import Backend
 from gpucoord.common.strings import excerpt, printable
+from gpucoord.node_programs.jobs.slurm_notation import long_span, node_list
+from gpucoord.sbatch import values
 from gpucoord.sbatch.shims import spelling
 from gpucoord.sbatch.shims.jobs import Job, JobId, Queue, read_states
 from gpucoord.sbatch.shims.options import Options, not_built, split_list
@@ -50,7 +52,7 @@ def _asked_memory(job: Job) -> Memory | None:
 
 def _cpu_time(job: Job) -> str | None:
     usage = job.lease.get("usage")
-    return spelling.long_span(usage["mean_cpus"] * job.elapsed_s) if usage and usage["mean_cpus"] is not None else None
+    return long_span(usage["mean_cpus"] * job.elapsed_s) if usage and usage["mean_cpus"] is not None else None
 
 
 def _step_state(job: Job) -> str:
@@ -71,14 +73,14 @@ FIELDS = {
     "Start": Field(19, lambda job: spelling.moment(job.started_at, "Unknown" if job.is_live else "None")),
     "State": Field(10, lambda job: job.state, _step_state),
     "Submit": Field(19, lambda job: spelling.moment(job.submitted_at, "Unknown")),
-    "Elapsed": Field(10, lambda job: spelling.long_span(job.elapsed_s)),
+    "Elapsed": Field(10, lambda job: long_span(job.elapsed_s)),
     "ElapsedRaw": Field(10, lambda job: job.elapsed_s),
     "End": Field(19, lambda job: spelling.moment(job.ended_at, "Unknown")),
     "ExitCode": Field(8, lambda job: job.exit_code),
     "Reason": Field(22, lambda job: job.reason if job.is_live else "None", _nothing),
-    "Timelimit": Field(10, lambda job: spelling.long_span(job.limit_s), _nothing),
+    "Timelimit": Field(10, lambda job: long_span(job.limit_s), _nothing),
     "TimelimitRaw": Field(10, _limit_minutes, _nothing),
-    "NodeList": Field(15, lambda job: spelling.hostlist(job.nodes) or "None assigned", lambda job: job.nodes[0]),
+    "NodeList": Field(15, lambda job: node_list(job.nodes) or "None assigned", lambda job: job.nodes[0]),
     "NNodes": Field(8, lambda job: job.lease["node_count"], lambda job: 1),
     "NCPUS": Field(10, lambda job: job.cpus, lambda job: job.cpus // job.lease["node_count"]),
     "AllocCPUS": Field(10, lambda job: job.cpus, lambda job: job.cpus // job.lease["node_count"]),
@@ -88,7 +90,7 @@ FIELDS = {
     "ReqMem": Field(10, _asked_memory, _nothing),
     "ReqNodes": Field(8, lambda job: job.lease["node_count"]),
     "ReqTRES": Field(10, lambda job: job.tres, _nothing),
-    "CPUTime": Field(10, lambda job: spelling.long_span(job.cpus * job.elapsed_s)),
+    "CPUTime": Field(10, lambda job: long_span(job.cpus * job.elapsed_s)),
     "CPUTimeRAW": Field(10, lambda job: job.cpus * job.elapsed_s),
     "TotalCPU": Field(10, _cpu_time),
     "MaxRSS": Field(
@@ -97,7 +99,7 @@ FIELDS = {
     "AveRSS": Field(
         10, _nothing, lambda job: _measured(it["mean_memory_mib"] if (it := job.lease.get("usage")) else None)
     ),
-    "Partition": Field(10, lambda job: spelling.PARTITION, _nothing),
+    "Partition": Field(10, lambda job: values.PARTITION, _nothing),
     # Slurm, too, leaves a field empty when it has no value. Guides name these in their usual formats.
     **dict.fromkeys(("Account", "Cluster", "QOS", "MaxVMSize", "AveCPU"), Field(10, _nothing)),
     "NTasks": Field(8, _nothing),
@@ -157,7 +159,11 @@ def run(args: argparse.Namespace, backend: Backend) -> int:
 
 
 def _find(args: argparse.Namespace, backend: Backend) -> list[Job]:
-    now, states, nodes = time.time(), read_states(args.state), set(spelling.hostnames(",".join(args.nodelist)))
+    now, states, nodes = (
+        time.time(),
+        read_states(args.state),
+        set(values.host_names("nodelist", ",".join(args.nodelist))),
+    )
     since = spelling.read_moment(args.starttime or "today", now) if args.starttime or not args.jobs else 0
     until = spelling.read_moment(args.endtime, now) if args.endtime else None
     ids, queue = [JobId.read(word.removesuffix(STEP)) for word in args.jobs], Queue(backend, with_ended=True)

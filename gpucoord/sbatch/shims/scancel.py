@@ -10,7 +10,7 @@ from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
 from gpucoord.common.errors import BadRequest, GpuError, Unreachable
 from gpucoord.common.strings import excerpt, printable
-from gpucoord.sbatch.shims import spelling
+from gpucoord.sbatch import values
 from gpucoord.sbatch.shims.jobs import Job, JobId, Queue, read_states
 from gpucoord.sbatch.shims.options import Options, split_list
 
@@ -34,10 +34,9 @@ def options() -> Options:
 
 
 def _signal(text: str) -> int:
-    name = "SIG" + text.upper().removeprefix("SIG")
-    if not (text.isdecimal() or name in signal.Signals.__members__):
+    if not (number := values.signal_number(text)):
         raise BadRequest(f"Unknown job signal: {excerpt(text)}")
-    return int(text) if text.isdecimal() else signal.Signals[name].value
+    return number
 
 
 def run(args: argparse.Namespace, backend: Backend) -> int:
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace, backend: Backend) -> int:
 
 
 def _filter(args: argparse.Namespace, queue: Queue, is_signal: bool) -> Callable[[Job], bool]:
-    states, nodes = read_states(args.state), set(spelling.hostnames(",".join(args.nodelist)))
+    states, nodes = read_states(args.state), set(values.host_names("nodelist", ",".join(args.nodelist)))
 
     def matches(job: Job) -> bool:
         return (

@@ -14,6 +14,8 @@ from gpucoord.client.follow.tracker import Tracker
 from gpucoord.common.errors import BadRequest, GpuError, Unreachable
 from gpucoord.common.strings import excerpt, printable
 from gpucoord.node_programs.jobs.batch_environment import file_name
+from gpucoord.node_programs.jobs.slurm_notation import long_span, node_list
+from gpucoord.sbatch import values
 from gpucoord.sbatch.shims import spelling
 from gpucoord.sbatch.shims.jobs import Job, JobId, Queue
 from gpucoord.sbatch.shims.options import Options, not_built, split_list
@@ -37,13 +39,13 @@ def run(args: argparse.Namespace) -> int:
     words: list[str] = [*args.words[:1], *"".join(args.words[1:2]).split("=", 1), *args.words[2:]]
     match [word.lower() for word in words[:2]], words[2:]:
         case ["show", "hostname" | "hostnames"], [] | [_] as given:
-            if not (names := spelling.hostnames("".join(given) or os.environ.get("SLURM_JOB_NODELIST", ""))):
+            if not (names := values.host_names("nodelist", "".join(given) or os.environ.get("SLURM_JOB_NODELIST", ""))):
                 raise BadRequest("host list is empty: name the nodes, as in `scontrol show hostnames 'n[1-4]'`")
             print("\n".join(map(printable, names)))
         case ["show", "hostlist" | "hostlistsorted" as kind], [text]:
-            names = spelling.hostnames(text)
+            names = values.host_names("nodelist", text)
             in_order = sorted(names, key=lambda name: (name.rstrip("0123456789"), len(name), name))
-            print(printable(spelling.hostlist(names if kind == "hostlist" else in_order)))
+            print(printable(node_list(names if kind == "hostlist" else in_order)))
         case ["show", "job" | "jobs" | "jobid"], [] | [_] as given:
             with connect() as backend:
                 _show_jobs(backend, [JobId.read(word) for word in given], args.oneliner)
@@ -101,14 +103,14 @@ def _public_lines(job: Job) -> list[Line]:
         {"UserId": f"{job.owner}({_uid(lease['account'])})"},
         {"JobState": job.state, "Reason": job.reason, "Dependency": job.dependency},
         {"Restarts": lease["restarts"], "ExitCode": job.exit_code},
-        {"RunTime": spelling.long_span(job.elapsed_s), "TimeLimit": spelling.long_span(job.limit_s)},
+        {"RunTime": long_span(job.elapsed_s), "TimeLimit": long_span(job.limit_s)},
         {"SubmitTime": spelling.moment(job.submitted_at, "Unknown")},
         {
             "StartTime": spelling.moment(job.expected_start, "Unknown"),
             "EndTime": spelling.moment(job.expected_end, "Unknown"),
         },
-        {"Partition": spelling.PARTITION},
-        {"NodeList": spelling.hostlist(job.nodes) or "(null)"},
+        {"Partition": values.PARTITION},
+        {"NodeList": node_list(job.nodes) or "(null)"},
         {"BatchHost": job.nodes[0]} if job.nodes else {},
         {"NumNodes": lease["node_count"], "NumCPUs": job.cpus},
         {"TRES": job.tres},

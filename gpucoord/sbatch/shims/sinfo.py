@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
 from gpucoord.api.nodes import GpuView, NodeView
-from gpucoord.sbatch.shims import columns, spelling
+from gpucoord.node_programs.jobs.slurm_notation import node_list
+from gpucoord.sbatch import values
+from gpucoord.sbatch.shims import columns
 from gpucoord.sbatch.shims.columns import Field
 from gpucoord.sbatch.shims.options import Options, not_built
 
@@ -78,11 +80,11 @@ def _of_host(key: str, minus: str | None = None) -> Callable[[Nodes], object]:
 
 
 FIELDS: list[Field[Nodes]] = [
-    Field("P", "partition", "PARTITION", lambda nodes: f"{spelling.PARTITION}*"),
-    Field("R", "partitionname", "PARTITION", lambda nodes: spelling.PARTITION),
+    Field("P", "partition", "PARTITION", lambda nodes: f"{values.PARTITION}*"),
+    Field("R", "partitionname", "PARTITION", lambda nodes: values.PARTITION),
     Field("a", "available", "AVAIL", lambda nodes: "up"),
     Field("l", "time", "TIMELIMIT", lambda nodes: "infinite"),
-    Field("N", "nodelist", "NODELIST", lambda nodes: spelling.hostlist(node["name"] for node in nodes)),
+    Field("N", "nodelist", "NODELIST", lambda nodes: node_list([node["name"] for node in nodes])),
     Field("n", "nodehost", "HOSTNAMES", lambda nodes: nodes[0]["name"]),
     Field("D", "nodes", "NODES", len),
     Field("A", "nodeai", "NODES(A/I)", lambda nodes: "/".join(map(str, _node_counts(nodes)[:2]))),
@@ -119,7 +121,7 @@ def options() -> Options:
 
 
 def run(args: argparse.Namespace, backend: Backend) -> int:
-    layout, names = _layout(args), spelling.hostnames(",".join(args.nodes))
+    layout, names = _layout(args), values.host_names("nodelist", ",".join(args.nodes))
     states = {state for word in args.states for state in _states_for(word.lower())}
     states = states or set(OUT_OF_SERVICE if args.list_reasons else SHORT_STATES)
     groups: dict[tuple[object, ...], list[NodeView]] = {}

@@ -6,6 +6,8 @@ import time
 
 from gpucoord.api.backend import Backend
 from gpucoord.common.errors import GpuError
+from gpucoord.node_programs.jobs.slurm_notation import node_list
+from gpucoord.sbatch import values
 from gpucoord.sbatch.shims import columns, spelling
 from gpucoord.sbatch.shims.columns import Field
 from gpucoord.sbatch.shims.jobs import LIVE_STATES, SHORT_STATES, Job, JobId, Queue, read_states
@@ -18,7 +20,7 @@ REMEMBERED_S = 300  # as Slurm's MinJobAge
 
 
 def _where_or_why(job: Job) -> str:
-    return spelling.hostlist(job.nodes) if job.reason == "None" else f"({job.reason})"
+    return node_list(job.nodes) if job.reason == "None" else f"({job.reason})"
 
 
 def _time_left(job: Job) -> str:
@@ -38,7 +40,7 @@ FIELDS: list[Field[Job]] = [
     Field("r", "reason", "REASON", lambda job: job.reason),
     Field("R", "reasonlist", "NODELIST(REASON)", _where_or_why),
     Field("E", "dependency", "DEPENDENCY", lambda job: job.dependency),
-    Field("N", "nodelist", "NODELIST", lambda job: spelling.hostlist(job.nodes)),
+    Field("N", "nodelist", "NODELIST", lambda job: node_list(job.nodes)),
     Field("B", "batchhost", "EXEC_HOST", lambda job: next(iter(job.nodes), "n/a")),
     Field("D", "numnodes", "NODES", lambda job: job.lease["node_count"]),
     Field("C", "numcpus", "CPUS", lambda job: job.cpus),
@@ -53,7 +55,7 @@ FIELDS: list[Field[Job]] = [
     Field("S", "starttime", "START_TIME", lambda job: spelling.moment(job.expected_start, "N/A")),
     Field("e", "endtime", "END_TIME", lambda job: spelling.moment(job.expected_end, "N/A")),
     Field("", "exit_code", "EXIT_CODE", lambda job: job.exit_code),
-    Field("P", "partition", "PARTITION", lambda job: spelling.PARTITION),
+    Field("P", "partition", "PARTITION", lambda job: values.PARTITION),
     # Leases have none of these. They are here because many people keep a format in their start-up files.
     Field("a", "account", "ACCOUNT", lambda job: "(null)"),
     Field("q", "qos", "QOS", lambda job: "(null)"),
@@ -90,7 +92,7 @@ def run(args: argparse.Namespace, backend: Backend) -> int:
     layout, ids = _layout(args), [JobId.read(word) for text in args.jobs or () for word in split_list(text)]
     states = read_states(args.states) or ({"PENDING"} if args.start else set(LIVE_STATES.values()))
     with_ended = not states <= set(LIVE_STATES.values())
-    queue, nodes = Queue(backend, with_ended), set(spelling.hostnames(",".join(args.nodelist)))
+    queue, nodes = Queue(backend, with_ended), set(values.host_names("nodelist", ",".join(args.nodelist)))
     if len(ids) == 1 and not queue.lease(ids[0].lease):  # With several ids, Slurm does not complain.
         raise GpuError("Invalid job id specified")
     found = queue.named(ids) if ids else queue.live() + (queue.ended(time.time() - REMEMBERED_S) if with_ended else [])

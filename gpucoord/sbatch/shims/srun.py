@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from gpucoord.common.errors import BadRequest
+from gpucoord.node_programs.steps.command_line import by_name
 from gpucoord.sbatch import options
 from gpucoord.sbatch.options import Settings
 from gpucoord.sbatch.script import Script
@@ -23,9 +24,9 @@ ONLY_FOR_SBATCH = ("array", "ignore-pbs", "no-requeue", "parsable", "requeue", "
 FOR_THE_STEP = "l/label u/unbuffered K/kill-on-bad-exit? W/wait= mpi= cpu-bind= cpu_bind= exact overlap E/preserve-env"
 OWN = "pty I/immediate? jobid="
 OPTIONS = {name: option for name, option in options.OPTIONS.items() if name not in ONLY_FOR_SBATCH}
-OPTIONS |= options.by_name([*FOR_THE_STEP.split(), *OWN.split()])
+OPTIONS |= by_name([*FOR_THE_STEP.split(), *OWN.split()])
 STEP_OPTIONS = (
-    *options.by_name(FOR_THE_STEP.split()),
+    *by_name(FOR_THE_STEP.split()),
     "input",
     "output",
     "error",
@@ -50,7 +51,7 @@ class Line(NamedTuple):
         return cls(settings, command)
 
     def as_script(self) -> Script:
-        own = (*STEP_OPTIONS, *options.by_name(OWN.split()))
+        own = (*STEP_OPTIONS, *by_name(OWN.split()))
         for_job = {name: value for name, value in self.settings.items() if name not in own}
         settings = options.combine(for_job, {"output": os.devnull, "no-requeue": ""})
         name = os.path.basename(self.command[0])

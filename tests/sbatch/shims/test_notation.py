@@ -10,6 +10,7 @@ from gpucoord.coordinator.views import lease_view
 from gpucoord.model.failure import Cause
 from gpucoord.model.lease import State
 from gpucoord.model.snapshot import Snapshot
+from gpucoord.node_programs.jobs.slurm_notation import long_span
 from gpucoord.sbatch.shims import spelling
 from gpucoord.sbatch.shims.jobs import Job
 from gpucoord.scheduler.explain.outlook import Outlook
@@ -40,7 +41,7 @@ def test_each_end_of_a_lease_has_slurms_state_and_exit_code(lease, told):
 def test_lengths_of_time():
     lengths = 0, 59, 600, 3600, 36000, 90061, None
     assert " ".join(map(spelling.short_span, lengths)) == "0:00 0:59 10:00 1:00:00 10:00:00 1-01:01:01 UNLIMITED"
-    assert spelling.long_span(61) == "00:01:01"
+    assert long_span(61) == "00:01:01"
 
 
 @pytest.mark.parametrize(
