@@ -31,12 +31,11 @@ from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.terminal import say
 from gpucoord.cli.output.transfer_progress import TransferProgress
 from gpucoord.cli.submit import flags, image_flags, requesting
-from gpucoord.client.follow.tracker import Tracker
 from gpucoord.client.submit.job import Job
 from gpucoord.client.submit.placeholders import read_placeholders
 from gpucoord.client.submit.submission import Submission
 from gpucoord.client.submit.sweep_flags import read_sweep
-from gpucoord.common.errors import BadRequest, GpuError
+from gpucoord.common.errors import BadRequest
 from gpucoord.common.records import replace
 from gpucoord.sbatch.header import advice_for_run
 
@@ -84,30 +83,7 @@ def run(args: argparse.Namespace) -> int:
             return requesting.report_dry_run(submission, args.json)
         if args.detach:
             return requesting.submit_and_leave(submission, args.json)
-        return stay(requesting.submit(submission), submission, keyboard)
+        tracker = requesting.submit(submission)
+        from gpucoord.cli.foreground.follow import stay  # loads while the job is starting
 
-
-def stay(tracker: Tracker, submission: Submission, keyboard: Keyboard | None) -> int:
-    """Follow the job to its end, and bring back its results if its project has travelled."""
-    from gpucoord.cli.foreground.follow import stay_with, stay_with_sweep  # loads while the job is starting
-
-    def has_results_away() -> bool:
-        return bool(tracker.lease["started_at"] and submission.sent_for(tracker))
-
-    try:
-        code = (
-            stay_with(requesting.wait_for_start(tracker, submission), keyboard)
-            if keyboard
-            else stay_with_sweep(tracker)
-        )
-        if not has_results_away():
-            return code
-        from gpucoord.cli.foreground.results import bring_back
-
-        raise_on_interrupt()  # While the job ran, an interrupt went to the job.
-        are_back = bring_back(tracker, submission)
-    except KeyboardInterrupt:
-        if has_results_away():
-            say(f"`gpu fetch {tracker.id}` brings back its results")
-        raise
-    return code or (0 if are_back else GpuError.exit_code)
+        return stay(tracker, submission, keyboard)

@@ -90,7 +90,7 @@ def _answer(command: str, words: list[str]) -> int:
 
         return sbatch(words)
     if command == "srun":
-        from gpucoord.cli.commands.srun import srun
+        from gpucoord.cli.foreground.srun import srun
 
         return srun(words)
     module = importlib.import_module(f"gpucoord.sbatch.shims.{command}")

@@ -21,11 +21,12 @@ from gpucoord.cli.interrupts import (
 )
 from gpucoord.cli.notices import dismiss_notices
 from gpucoord.cli.output.terminal import say
-from gpucoord.cli.submit.requesting import exit_code_of
+from gpucoord.cli.submit.requesting import exit_code_of, wait_for_start
 from gpucoord.client.connect import reach
 from gpucoord.client.follow.output import copy_output, trim_log
 from gpucoord.client.follow.tracker import Tracker
 from gpucoord.client.follow.tunnel import tunnel_to
+from gpucoord.client.submit.submission import Submission
 from gpucoord.common.backoff import Backoff
 from gpucoord.common.errors import GpuError
 from gpucoord.common.exit_codes import exit_code
@@ -44,7 +45,28 @@ RETRY_S, LONGEST_RETRY_S = 5, 600  # frequent refused logins would get this addr
 PROGRESS_EVERY_S = 5
 
 
-def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
+def stay(tracker: Tracker, submission: Submission, keyboard: Keyboard | None) -> int:
+    """Follow the job to its end, and bring back its results if its project has travelled."""
+
+    def has_results_away() -> bool:
+        return bool(tracker.lease["started_at"] and submission.sent_for(tracker))
+
+    try:
+        code = _stay_with(wait_for_start(tracker, submission), keyboard) if keyboard else _stay_with_sweep(tracker)
+        if not has_results_away():
+            return code
+        from gpucoord.cli.foreground.results import bring_back
+
+        raise_on_interrupt()  # While the job ran, an interrupt went to the job.
+        are_back = bring_back(tracker, submission)
+    except KeyboardInterrupt:
+        if has_results_away():
+            say(f"`gpu fetch {tracker.id}` brings back its results")
+        raise
+    return code or (0 if are_back else GpuError.exit_code)
+
+
+def _stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     """Follow the job, and return its exit code. If the terminal is lost, this process dies and the job goes on."""
     if tracker.lease["expires_at"] and not tracker.lease["strict"]:
         threading.Thread(target=_relay_warnings, args=(tracker.id,), daemon=True).start()
@@ -79,7 +101,7 @@ def stay_with(tracker: Tracker, keyboard: Keyboard) -> int:
     return 0
 
 
-def stay_with_sweep(tracker: Tracker) -> int:
+def _stay_with_sweep(tracker: Tracker) -> int:
     """Print the sweep's progress until it ends, and return its exit code. Its members' output goes to their logs."""
     from gpucoord.cli.sweep_members import warn_of_shared_output  # A single job need not load it.
 

@@ -3,7 +3,7 @@
 import os
 
 from gpucoord.cli import verbs
-from gpucoord.cli.commands.run import stay
+from gpucoord.cli.foreground.follow import stay
 from gpucoord.cli.foreground.keyboard import Keyboard
 from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.notices import connect_and_tell
