@@ -38,7 +38,7 @@ def write(db: sqlite3.Connection, custody: Custody) -> None:
 
 def mark_as_copy(db: sqlite3.Connection, copied_at: float, lost_since: float | None) -> None:
     """A coordinator that finds this mark asks its nodes which leases have started since the copy was made."""
-    write(db, replace(read(db), lost_since=lost_since, recovered=()))
+    write(db, replace(read(db), lost_since=lost_since, recovered=(), has_skipped_ids=False))
     db.execute("INSERT OR IGNORE INTO meta VALUES ('copied_at', ?)", [copied_at])
 
 

@@ -169,7 +169,7 @@ class Ledger:
 
     def save_skipped_ids(self) -> None:
         if self._skipped_to > self.custody.last_id:
-            self.set_custody(replace(self.custody, last_id=self._skipped_to))
+            self.set_custody(replace(self.custody, last_id=self._skipped_to, has_skipped_ids=True))
 
     def newest_event(self) -> int:
         return self._db.execute("SELECT max(id) FROM events").fetchone()[0] or 0

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpucoord.lifecycle import steps, sweeps
 from gpucoord.lifecycle.progress import advance
+from gpucoord.model.custody import Custody
 from gpucoord.model.gate_orders import Change, FoundRun, Order
 from gpucoord.model.lease import CpuSlot, Lease, Outcome, Reclaim, Slot, State
 from gpucoord.model.needs import Needs
@@ -14,12 +15,25 @@ from gpucoord.text.reasons import End
 
 FOUND = str(End.FOUND())
 UNRECORDED = "an earlier coordinator has started work on it"
-ID_STEP = 1000
+ID_STEP, ID_LANES = 1000, 10
 
 
 def last_id_before(newest_id: int) -> int:
     """Return a round id that a coordinator cannot reach before it has told its nodes of the next round one."""
     return (newest_id + ID_STEP // 2) // ID_STEP * ID_STEP + ID_STEP
+
+
+def id_lane(custody: Custody) -> int:
+    """Return the thousands digit of every id that this ledger skips to. Each take-over or restore uses the next digit.
+
+    A coordinator can skip again after its ledger was copied. Whoever takes over from that copy cannot know how far, and
+    must still land elsewhere.
+    """
+    return (custody.last_id // ID_STEP + (not custody.has_skipped_ids)) % ID_LANES
+
+
+def round_up_to_lane(last_id: int, lane: int) -> int:
+    return last_id + (lane * ID_STEP - last_id) % (ID_LANES * ID_STEP)
 
 
 def member_for(run: FoundRun, snapshot: Snapshot, lease_id: int) -> Lease | None:

@@ -30,6 +30,7 @@ class Custody:
     boot_id: str | None = None  # of the coordinator's machine, when the nodes last confirmed its term
     copies_on: tuple[NodeSpec, ...] = ()  # the nodes that have a copy, or a part of one
     last_id: int = 0  # Ids up to this one may have been given to leases that the ledger has lost.
+    has_skipped_ids: bool = False  # False in a new copy, whose `last_id` is still the earlier coordinator's.
     lost_since: float | None = None  # It is set in a copy, until people have been told.
     recovered: tuple[str, ...] = ()  # the nodes whose work a restored ledger knows again
 

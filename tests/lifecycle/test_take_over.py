@@ -7,7 +7,7 @@ import pytest
 from gpucoord.coordinator.standby.search import HERE, Found
 from gpucoord.coordinator.standby.take_over import newer_copies
 from gpucoord.ledger.custody import Summary
-from gpucoord.lifecycle.restore import last_id_before
+from gpucoord.lifecycle.restore import id_lane, last_id_before, round_up_to_lane
 from gpucoord.model.custody import Belongings, CopyLabel, Custody
 from gpucoord.node_programs.common import terms
 from gpucoord.node_programs.common.files import Run
@@ -20,6 +20,14 @@ TOKEN = "0" * 32
 @pytest.mark.parametrize(("newest", "last"), [(0, 1000), (499, 1000), (500, 2000), (1000, 2000), (12_345, 13_000)])
 def test_at_least_500_ids_are_skipped(newest, last):
     assert last_id_before(newest) == last
+
+
+@pytest.mark.parametrize(("skipped_to", "own", "successors"), [(1000, 1, 2), (9000, 9, 0), (22_000, 2, 3)])
+def test_a_coordinator_and_one_that_took_its_copy_never_skip_to_the_same_id(skipped_to, own, successors):
+    assert [id_lane(Custody(last_id=skipped_to, has_skipped_ids=it)) for it in (True, False)] == [own, successors]
+    for last_id in range(1000, 30_000, 1000):
+        skipped = round_up_to_lane(last_id, own)
+        assert last_id <= skipped < last_id + 10_000 and skipped % 10_000 == own * 1000
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ RARE_TAKE_OVERS = {
     "a sweep comes after its members were found": 1855,
     "the copy was made while the disk was full": 4090,
     "two coordinators have started one job": 7160,
+    "a coordinator restarts while it recovers, and its older copy is used": 8610,
 }
 
 

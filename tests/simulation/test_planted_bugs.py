@@ -101,7 +101,7 @@ BUGS = {
 }
 BUGS_IN_TAKING_OVER = {
     "two jobs have|still coordinates": (0, node.Gate, "is_superseded", lambda *_: False),
-    "is given twice": (36, restore, "last_id_before", lambda _, newest_id: newest_id),
+    "is given twice": (36, restore, "round_up_to_lane", lambda *_: 0),
     "stopped by surprise": (0, restore, "catch_up", stop_what_is_found),
 }
 # These symptoms are rare unless everybody asks for the same.

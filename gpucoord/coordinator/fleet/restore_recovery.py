@@ -46,8 +46,9 @@ class Recovery:
         self._stops: list[Order] = []  # those that were given to stranded ranks
         self._is_asking = self.is_pausing = ledger.copied_at is not None and not ledger.custody.recovered
         self.lost_since, self.lost_jobs = ledger.custody.lost_since, list[LostJob]()
-        if self.is_pausing:
-            ledger.skip_ids(restore.last_id_before(ledger.newest_id))
+        self._id_lane = restore.id_lane(ledger.custody)
+        if ledger.copied_at is not None and not ledger.custody.has_skipped_ids:
+            self._skip_ids(restore.last_id_before(ledger.newest_id))
 
     @property
     def tokens(self) -> set[str]:
@@ -64,7 +65,7 @@ class Recovery:
         ledger, notes, now = self._ledger, found["notes"], time.time()
         if not self.is_unsure_of(node) or (None, node) in self._listings:
             return
-        ledger.skip_ids(notes["last_id"])
+        self._skip_ids(notes["last_id"])
         drains = ledger.drains.get(node, {})
         if now - found["seconds_ago"] <= (ledger.copied_at or 0):
             return
@@ -125,6 +126,10 @@ class Recovery:
             self._record_progress(names, now)
         return self.lost_jobs[known:]
 
+    def _skip_ids(self, last_id: int) -> None:
+        if last_id > self._ledger.newest_id:
+            self._ledger.skip_ids(restore.round_up_to_lane(last_id, self._id_lane))
+
     def _gates(self, nodes: Sequence[str]) -> list[Gate]:
         names = list(filter(self.is_unsure_of, nodes))
         gates: list[Gate] = [(None, name) for name in names]
@@ -143,7 +148,7 @@ class Recovery:
             by_token.setdefault(run.token, []).append(run)
         numbers = (runs[0].number for runs in by_token.values())
         if unknown := [number for number in numbers if 0 < number - self._ledger.newest_id < MOST_IDS_LOST]:
-            self._ledger.skip_ids(restore.last_id_before(max(unknown)))
+            self._skip_ids(restore.last_id_before(max(unknown)))
         left: list[FoundRun] = []
         for runs in sorted(by_token.values(), key=lambda runs: runs[0].order):
             left += self._take_in(runs, replace(snapshot, leases=tuple(self._ledger.live.values())), commit, now)
