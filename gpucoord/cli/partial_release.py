@@ -2,16 +2,15 @@
 
 import argparse
 import contextlib
-import os
 
 from gpucoord.api import operations as ops
 from gpucoord.cli.lookup.lease_ids import implied_lease
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.json_result import set_result
-from gpucoord.cli.output.terminal import confirm, is_interactive, say
+from gpucoord.cli.output.terminal import insist_on_yes, say
 from gpucoord.cli.submit import flags, shell_export
 from gpucoord.client.follow.tracker import Tracker
-from gpucoord.common.errors import BadRequest, GpuError, NeedsYes
+from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.common.strings import commas
 from gpucoord.text import describe
 
@@ -42,21 +41,12 @@ def give_back(args: argparse.Namespace) -> None:
 
 def _ask(tracker: Tracker, indexes: tuple[int, ...]) -> None:
     theirs = f"{describe.owner(tracker.lease)}'s {describe.title(tracker.lease)}"
-    if not is_interactive():
-        raise NeedsYes(
-            f"nothing was given back: lease {tracker.id} is {theirs}, and there is no terminal to ask on. "
-            "To go ahead, add -y"
-        )
-    if not confirm(f"Take GPU {commas(indexes)} from {theirs} (lease {tracker.id})?"):
-        raise GpuError("nothing was given back")
+    question = f"Take GPU {commas(indexes)} from {theirs} (lease {tracker.id})?"
+    insist_on_yes(question, f"lease {tracker.id} is {theirs}", "nothing was given back")
 
 
 def _warn_of_running_programs(tracker: Tracker) -> None:
     """Nobody can change the variables of a program that runs already, such as a notebook server."""
     with contextlib.suppress(GpuError):
-        if tracker.is_mine and tracker.is_shell:
-            names = tracker.node().ask("programs", asker=os.getpid(), **tracker.files)["names"]
-            if names := commas(dict.fromkeys(names)):
-                say(
-                    f"what runs there already ({names}) still sees the GPUs that were given back, and must not use them"
-                )
+        if tracker.is_mine and tracker.is_shell and (names := commas(tracker.programs())):
+            say(f"what runs there already ({names}) still sees the GPUs that were given back, and must not use them")

@@ -48,6 +48,10 @@ def parse_duration(text: str) -> float:
     return float(seconds)
 
 
+def parse_duration_or_zero(text: str) -> float:
+    return 0 if re.fullmatch(r"0[smhd]?", text) else parse_duration(text)
+
+
 def _clock_style(text: str) -> float | None:
     # After a day count Slurm reads from the left, so `1-12` and `1-12:30` are not ambiguous.
     match = re.fullmatch(r"([0-9]{1,9})-([01]?[0-9]|2[0-3])(?::([0-5]?[0-9]))?(?::([0-5]?[0-9]))?", text)

@@ -30,6 +30,10 @@ KEPT_FROM_OUTSIDE = ("USER", "LOGNAME", "TERM", "COLORTERM", "LANG", "LC_ALL", "
 PRINT_TOPOLOGY = '[ "$1" != topo ] || { cat "$GPUCOORD_LAB/${HOSTNAME:-$(uname -n)}/driver/topo" 2>&-; exit 0; }\n'
 
 
+def kept_from_outside() -> dict[str, str]:
+    return {name: os.environ[name] for name in KEPT_FROM_OUTSIDE if name in os.environ}
+
+
 class LabNode:
     def __init__(self, lab: "Lab", name: str, gpus: int, model: str, memory_mib: int) -> None:
         self.name, self.model, self._lab = name, model, lab
@@ -105,7 +109,7 @@ class Lab:
 
     def user_env(self, node: str) -> dict[str, str]:
         """Return the environment of somebody who is logged in on that node."""
-        return {name: os.environ[name] for name in KEPT_FROM_OUTSIDE if name in os.environ} | self.nodes[node].env
+        return kept_from_outside() | self.nodes[node].env
 
     def processes(self) -> Iterator[int]:
         """Yield the pid of every process that was started in the lab, even if it has detached."""

@@ -1,12 +1,11 @@
 """The demo's laptop: a machine that is not a node, with a small project that no node can see."""
 
-import os
 import shlex
 import shutil
 import subprocess
 
 from gpucoord.demo import driver
-from gpucoord.demo.lab import KEPT_FROM_OUTSIDE, Lab
+from gpucoord.demo.lab import Lab, kept_from_outside
 from gpucoord.demo.own_disks import move_onto_own_disks
 
 HOSTNAME = "gpucoord-demo-laptop"  # It must differ from this machine's name, which may well be "laptop".
@@ -52,9 +51,8 @@ def add_laptop(lab: Lab, greeting: str) -> None:
             subprocess.run(
                 ["git", *words], cwd=project, env=env | {"GIT_CONFIG_NOSYSTEM": "1"}, capture_output=True, check=True
             )
-    outside = {name: os.environ[name] for name in KEPT_FROM_OUTSIDE if name in os.environ}
     words = [
-        *("env", "-i", *(f"{name}={value}" for name, value in (outside | env).items())),
+        *("env", "-i", *(f"{name}={value}" for name, value in (kept_from_outside() | env).items())),
         *move_onto_own_disks(lab, home, HOSTNAME),
         *("sh", "-c", 'cd "$0" || cd; exec bash "$@"', str(project)),
     ]

@@ -23,6 +23,7 @@ from gpucoord.sbatch.layout import Layout, NodeSize, Wishes, lay_out
 from gpucoord.sbatch.numbered_gpus import with_gpus_as_numbered
 from gpucoord.sbatch.options import Settings, refusal
 from gpucoord.sbatch.script import Script
+from gpucoord.text import describe
 
 if TYPE_CHECKING:
     from gpucoord.api.cluster import Status
@@ -169,8 +170,7 @@ def _fingerprint(script: Script) -> int:
 
 
 def _namesakes(name: str, status: Status) -> list[str]:
-    you = status["you"]["account"], status["you"]["user"]
-    mine = (lease for lease in status["leases"] if (lease["account"], lease["user"]) == you)
+    mine = (lease for lease in status["leases"] if describe.is_owned_by(lease, status["you"]))
     return [it["id"] for it in mine if it["name"] == name and it["kind"] == Kind.JOB and not it["member_of"]]
 
 

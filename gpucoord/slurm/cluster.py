@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 JOB_CACHED_S, NODES_CACHED_S, POSITIONS_CACHED_S = 0.3, 2.0, 60.0
 HISTORY_S = 7 * DAY  # how far back to look without --since
-FOR_GOOD = math.inf  # Such answers have a tuple for a key, and `forget` keeps them.
+FOR_GOOD = math.inf  # An answer that is cached for good has a tuple for its key, so that `forget` keeps it.
 
 
 class Cluster:

@@ -63,8 +63,10 @@ class Export:
                 yield f"{commas(where)}: Slurm has no simple form of {why}, so it is left out."
         if limited := self._quotas.nodes:
             yield f"The limits of {commas(limited)} are left out: such a node needs a partition of its own."
-        if strangers := [name for name in self._people if name not in self._rules["accounts"] and NAME.fullmatch(name)]:
-            yield f"Not joined, or only a $GPU_USER: {commas(strangers)}. Slurm needs a Unix account for each person."
+        if not_joined := [
+            name for name in self._people if name not in self._rules["accounts"] and NAME.fullmatch(name)
+        ]:
+            yield f"Not joined, or only a $GPU_USER: {commas(not_joined)}. Slurm needs a Unix account for each person."
         if odd := [name for name in (*self._people, *self._quotas.groups) if not NAME.fullmatch(name)]:
             yield f"Left out, because Slurm cannot have such a name: {commas(map(repr, odd))}."
         if twice := [name for name in self._people if len(self._groups_of(name)) > 1]:

@@ -11,6 +11,7 @@ from gpucoord.text import failures
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from gpucoord.api.cluster import HookView, You
     from gpucoord.api.leases import GpuSlot, IncidentView, LeaseView, OfferView
     from gpucoord.api.nodes import GpuView, MaintenanceView, NodeView, ProcessView
 
@@ -88,6 +89,10 @@ def owner(lease: LeaseView) -> str:
     return full_name(lease["account"], lease["user"])
 
 
+def is_owned_by(lease: LeaseView, you: You) -> bool:
+    return (lease["account"], lease["user"]) == (you["account"], you["user"])
+
+
 def title(lease: LeaseView) -> str:
     return lease["name"] or lease["kind"]
 
@@ -103,6 +108,11 @@ def place(gpus: list[GpuSlot]) -> str:
 def nodes(lease: LeaseView) -> list[str]:
     """Return where a lease runs or ran, in the order of its ranks. The list is empty until it has started."""
     return lease.get("nodes") or list(dict.fromkeys(gpu["node"] for gpu in lease["gpus"]))
+
+
+def ports(lease: LeaseView) -> list[int | None]:
+    """Return the ports that were asked for, with None for `--port auto`. An older coordinator gives only `port`."""
+    return lease["ports"] if "ports" in lease else [lease["port"]] * bool(lease["port"])
 
 
 def where(lease: LeaseView) -> str:
@@ -225,6 +235,12 @@ def maintenance(node: str, planned: MaintenanceView) -> str:
     target = node if planned["index"] is None else f"{node}:{planned['index']}"
     until = short_time(planned["until"]) if planned["until"] else "further notice"
     return f"{target} from {short_time(planned['at'])} until {until}"
+
+
+def hook_backlog(hook: HookView) -> list[str]:
+    """Return phrases such as `3 messages waiting` and `1 message lost`."""
+    numbers = {"waiting": hook["waiting"], "lost": hook["lost"]}
+    return [f"{count(number, 'message')} {fate}" for fate, number in numbers.items() if number]
 
 
 def model(gpu: GpuView) -> str:

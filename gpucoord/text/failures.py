@@ -43,6 +43,11 @@ def in_words(cause: str | None, signal: int | None = None, node: str | None = No
     return WORDS.get(cause, cause) + (f" on {node}" if node else "")  # A newer coordinator may know more codes.
 
 
+def for_table(cause: str | None, signal: int | None) -> str | None:
+    """Return the cause for a table's cell. Without one, return the signal that has ended the command."""
+    return in_words(cause, signal) or (SIGNALS.get(signal, f"signal {signal}") if signal else None)
+
+
 def counted(causes: Mapping[str, int]) -> str | None:
     """Return a phrase such as `3 × out of GPU memory, 1 × exception`, with the most frequent first."""
     return commas(f"{causes[code]} × {in_words(code)}" for code in sorted(causes, key=lambda it: -causes[it])) or None

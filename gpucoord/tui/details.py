@@ -148,8 +148,8 @@ def _gpu(scene: Scene, node: WatchedNode, gpu: GpuView, width: int) -> list[Line
     ]
     name, style = f"{node['name']}:{gpu['index']}", LOOKS[state].style
     title = [(name, "bold"), (f"  {describe.model(gpu)}  ", ""), (state, style)]
-    trail = sparkline(scene.cluster.trail(node["name"], gpu["index"]), max(1, width - LABEL)).lstrip()
-    lines = [title, *_table(facts, width), [("Trend".ljust(LABEL), "dim"), (trail, "green")]]
+    trend = sparkline(scene.cluster.trend(node["name"], gpu["index"]), max(1, width - LABEL)).lstrip()
+    lines = [title, *_table(facts, width), [("Trend".ljust(LABEL), "dim"), (trend, "green")]]
     for number, each in enumerate(gpu["processes"]):
         memory = "-" if each["memory_mib"] is None else format_size(each["memory_mib"])
         text = f"{each['pid'] or '?':<8}{fit(each['user'] or '?', 10)}{memory:>7}  {describe.process_title(each)}"
@@ -164,7 +164,7 @@ def _facts(lease: WatchedLease) -> Iterator[tuple[str, str | None]]:
     yield "Warning", describe.warning(lease) or lease["gate_trouble"]
     yield "Sweep", describe.progress(lease) if lease["sweep"] else None
     yield "Share", format_size(lease["share_mib"]) if lease["share_mib"] else None
-    yield "Port", ", ".join(str(port or "auto") for port in lease.get("ports", filter(None, [lease["port"]]))) or None
+    yield "Port", commas(port or "auto" for port in describe.ports(lease))
     if not describe.nodes(lease):
         length = f" for {format_duration(lease['time_s'])}" if lease["time_s"] else ""
         yield "Wants", describe.wants(lease) + length

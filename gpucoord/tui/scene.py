@@ -70,7 +70,7 @@ class Scene:
             return gpu["state"]
         if any(each["kind"] == "trespass" for each in describe.incidents_at(holder, node["name"], gpu["index"])):
             return "trespass"
-        recent = [*self.cluster.trail(node["name"], gpu["index"])[-IDLE_SAMPLES:], gpu["utilization_pct"]]
+        recent = [*self.cluster.trend(node["name"], gpu["index"])[-IDLE_SAMPLES:], gpu["utilization_pct"]]
         is_unused = gpu["utilization_pct"] == 0 or not gpu["processes"]
         is_still = is_unused and len(recent) > IDLE_SAMPLES and not any(recent)
         return "idle" if is_still and (describe.held_s(holder) or 0) >= IDLE_AFTER_S else "leased"

@@ -13,9 +13,8 @@ import gpucoord
 from gpucoord.cli import verbs
 from gpucoord.cli.commands import boost
 from gpucoord.cli.main import main
-from gpucoord.cli.output.json_result import set_result
-from gpucoord.cli.output.terminal import print_json_list
-from gpucoord.cli.several import Outcomes
+from gpucoord.cli.outcomes import Outcomes
+from gpucoord.cli.output.json_result import print_json_list, set_result
 from gpucoord.common.errors import GpuError, NotYours, Unreachable
 
 REFERENCE = (Path(__file__).parents[2] / "docs/json.md").read_text()

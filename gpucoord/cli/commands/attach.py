@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
         if isinstance(lease, Tracker):
             lease.on = args.on
             if lease.is_sweep:
-                members = lease.members()
-                some = members.get("running") or members.get("queued") or next(iter(members.values()))
-                raise BadRequest(f"each member has its own session: name one, as in `gpu attach {lease.id}.{some[0]}`")
+                raise BadRequest(
+                    f"each member has its own session: name one, as in `gpu attach {lease.example_member()}`"
+                )
             lease.wait_for_start()
         return attach.enter(lease, say)

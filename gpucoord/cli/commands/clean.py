@@ -12,7 +12,6 @@ Examples:
 """
 
 import argparse
-import re
 import time
 
 from gpucoord.api import operations as ops
@@ -22,7 +21,7 @@ from gpucoord.cli.output.terminal import say
 from gpucoord.client.node_routes import NotJoined
 from gpucoord.common.errors import GpuError
 from gpucoord.common.strings import commas, count, printable
-from gpucoord.common.units import format_bytes, parse_duration
+from gpucoord.common.units import format_bytes, parse_duration_or_zero
 from gpucoord.node_programs.common.json_types import Cleaned
 
 
@@ -34,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    older_s = 0 if re.fullmatch(r"0[smhd]?", args.older) else parse_duration(args.older)
+    older_s = parse_duration_or_zero(args.older)
     began, results, failed = time.monotonic(), {}, {}
     with connect_and_tell(only_on_terminal=args.json) as backend:
         live = [lease["id"] for lease in backend.call(ops.GetStatus())["leases"]]
@@ -61,7 +60,9 @@ def _report(results: dict[str, Cleaned], args: argparse.Namespace) -> None:
     verb = "would remove" if args.dry_run else "removed"
     cleaned = {name: each for name, each in results.items() if each["bytes"] or each["leases"]}
     for name, each in cleaned.items():
-        logs = f"the logs of {count(len(each['leases']), 'lease')}" if each["leases"] else "retry recipes"
+        logs = (
+            f"the logs of {count(len(each['leases']), 'lease')}" if each["leases"] else "what was kept of earlier jobs"
+        )
         print(printable(f"{name}: {verb} {logs} ({format_bytes(each['bytes'])})"))
     if not cleaned:
         say(f"nothing is older than {args.older}. --older takes another age")

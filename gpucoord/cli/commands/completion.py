@@ -28,7 +28,7 @@ _gpu() {
 compdef _gpu gpu""",
     "fish": "complete -c gpu -a '(gpu completion fish --after (string join \" \" -- (commandline -opc)))'",
 }
-TAKE_IDS = ("release", "extend", "show", "attach", "exec", "logs", "wait", "retry")
+TAKE_IDS = ("release", "extend", "show", "attach", "exec", "logs", "wait", "fetch", "retry")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

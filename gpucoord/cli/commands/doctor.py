@@ -14,7 +14,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gpucoord.api.cluster import Finding
-from gpucoord.cli.output.terminal import labelled, print_json, wrap
+from gpucoord.cli.output.json_result import print_json
+from gpucoord.cli.output.terminal import labelled, wrap
 from gpucoord.cli.setup import doctor_checks
 from gpucoord.cli.team.new_nodes import join_new_nodes
 from gpucoord.client import team_file

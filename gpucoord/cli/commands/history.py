@@ -20,8 +20,9 @@ from gpucoord.cli import periods
 from gpucoord.cli.lookup.lease_ids import lease_id
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output import member_table
+from gpucoord.cli.output.json_result import print_json_list
 from gpucoord.cli.output.spreadsheet import write_csv
-from gpucoord.cli.output.terminal import Cell, clip, print_json_list, say, table
+from gpucoord.cli.output.terminal import Cell, clip, say, table
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import commas
 from gpucoord.common.units import format_duration
@@ -172,9 +173,7 @@ def _point_out_mistakes(args: argparse.Namespace, backend: Backend) -> None:
 
 def _row(lease: LeaseView) -> list[Cell]:
     state, held = lease["state"], describe.held_s(lease)
-    cause = failures.in_words(failure["cause"], lease["signal"]) if (failure := lease.get("failure")) else None
-    if not cause and lease["signal"]:
-        cause = failures.SIGNALS.get(lease["signal"], f"signal {lease['signal']}")
+    cause = failures.for_table(failure["cause"] if (failure := lease.get("failure")) else None, lease["signal"])
     code = f" ({commas(filter(None, (lease['exit_code'], cause)))})" if state == "failed" and lease["exit_code"] else ""
     gpus = f"sweep of {lease['sweep']['members']}" if lease["sweep"] else describe.place(lease["gpus"])
     if not gpus and (nodes := describe.nodes(lease)):

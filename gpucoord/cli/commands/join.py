@@ -25,15 +25,15 @@ import time
 from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
 from gpucoord.api.team import Team
-from gpucoord.cli.output.join_report import advice, explain, verdict
 from gpucoord.cli.output.json_result import add_json_flag, set_result
-from gpucoord.cli.output.terminal import confirm, is_interactive, labelled, say
+from gpucoord.cli.output.terminal import insist_on_yes, labelled, say
+from gpucoord.cli.team.join_report import advice, explain, verdict
 from gpucoord.client import team_file
 from gpucoord.client.connect import refuse_on_slurm
 from gpucoord.client.connection import NobodyListens, own_coordinator
 from gpucoord.client.team import join_attempts, moved
 from gpucoord.client.team.joining import TRIAL_S, Joining, get_invitation
-from gpucoord.common.errors import BadRequest, GpuError, NeedsYes, Unreachable
+from gpucoord.common.errors import BadRequest, GpuError, Unreachable
 from gpucoord.common.strings import ACCOUNT, commas
 from gpucoord.config.read import NODE_NAME, is_shell_words
 from gpucoord.model.node_facts import NodeAddress
@@ -121,12 +121,8 @@ def _ask(joining: Joining, yes: bool) -> None:
     say(f"joining {team['address']} as {team['account']}. This logs in to {nodes}, and will:")
     for change in changes:
         say(f"  - {change}")
-    if yes:
-        return
-    if not is_interactive():
-        raise NeedsYes("nothing was changed: there is no terminal to ask on, so add -y")
-    if not confirm("`gpu leave` undoes it all. Go ahead?"):
-        raise GpuError("nothing was changed")
+    if not yes:
+        insist_on_yes("`gpu leave` undoes it all. Go ahead?", "joining needs your consent")
 
 
 def _with_other_names(name: str, address: NodeAddress) -> str:

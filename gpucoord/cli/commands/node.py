@@ -21,9 +21,9 @@ import time
 
 from gpucoord.api import operations as ops
 from gpucoord.cli.notices import connect_and_tell
+from gpucoord.cli.outcomes import Outcomes
 from gpucoord.cli.output.json_result import add_json_flag
 from gpucoord.cli.output.terminal import say
-from gpucoord.cli.several import Outcomes
 from gpucoord.cli.team import maintenance
 from gpucoord.cli.verbs import near_match
 from gpucoord.client.connect import connect, refuse_on_slurm

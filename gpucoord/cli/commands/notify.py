@@ -28,7 +28,8 @@ from gpucoord.cli.output.json_result import add_json_flag, set_result
 from gpucoord.cli.output.terminal import say
 from gpucoord.cli.team import slack_link
 from gpucoord.common.errors import BadRequest
-from gpucoord.common.strings import count, printable
+from gpucoord.common.strings import printable
+from gpucoord.text import describe
 
 TRIAL_S = 90  # A trial may have to wait for the message that is being sent.
 LONGEST_INPUT = 4000
@@ -40,9 +41,7 @@ def _show(backend: Backend, args: argparse.Namespace, trial: bool = False) -> in
     set_result({"destinations": views})
     for view in views:
         state = view["problem"] or ("the trial was accepted; see that it has arrived" if trial else "no failure seen")
-        numbers = {"waiting": view["waiting"], "lost": view["lost"]}
-        counts = [f"{count(number, 'message')} {fate}" for fate, number in numbers.items() if number]
-        print(printable("; ".join([f"{view['hook']}: {state}", *counts])))
+        print(printable("; ".join([f"{view['hook']}: {state}", *describe.hook_backlog(view)])))
         if view["problem"] and view["fix"]:
             print(printable(f"  fix: {view['fix']}"))
     if not views:

@@ -27,9 +27,9 @@ from typing import TYPE_CHECKING
 from gpucoord.api import operations as ops
 from gpucoord.cli.lookup.lease_ids import implied_lease, lease_id, no_lease
 from gpucoord.cli.notices import connect_and_tell
+from gpucoord.cli.outcomes import Outcomes
 from gpucoord.cli.output.json_result import add_json_flag
 from gpucoord.cli.output.terminal import confirm, is_interactive, say
-from gpucoord.cli.several import Outcomes
 from gpucoord.cli.submit.shell_export import take_from_shell
 from gpucoord.client.follow.tracker import Tracker
 from gpucoord.common.errors import BadRequest, GpuError, NeedsYes
@@ -148,7 +148,7 @@ def _at_stake(tracker: Tracker) -> str | None:
         return (lease["name"] or "the job") if lease["kind"] == "job" else None
     if not tracker.node_trouble:
         with contextlib.suppress(GpuError):
-            return commas(dict.fromkeys(tracker.node().ask("programs", asker=os.getpid(), **tracker.files)["names"]))
+            return commas(tracker.programs())
     return "whatever runs in the shell"
 
 

@@ -24,8 +24,9 @@ from gpucoord.api.reports import FullReport, OneMoreNode, Report
 from gpucoord.cli import periods
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output import report_board
+from gpucoord.cli.output.json_result import print_json
 from gpucoord.cli.output.spreadsheet import write_csv
-from gpucoord.cli.output.terminal import print_json, say
+from gpucoord.cli.output.terminal import say
 from gpucoord.cli.output.whole_file import write_file
 from gpucoord.cli.simulation_input import Scenario
 from gpucoord.common.errors import BadRequest, GpuError

@@ -28,7 +28,7 @@ from gpucoord.client.connection import NobodyListens, own_coordinator
 from gpucoord.client.service import at_boot
 from gpucoord.client.service.start_stop import (
     end_abandoned_probe,
-    last_words,
+    error_in_log,
     refuse_second_ledger,
     start_at_boot,
     start_coordinator,
@@ -91,18 +91,19 @@ def warn_of_logout() -> None:
 def _start(take_over: bool, must_be_here: bool = False) -> dict[str, object]:
     has_ledger = take_over and _is_replaceable() and _take_over()
     try:
-        backend, news = own_coordinator(), "was already running"
+        backend, was_running = own_coordinator(), True
     except NobodyListens:
         load(config_path())
         if not take_over:
             refuse_second_ledger()
-        backend, news = start_coordinator(take_over), "is running"
+        backend, was_running = start_coordinator(take_over), False
     with backend:
         if must_be_here:
             backend.require_same_machine()
-        losses = _losses(backend) if news == "is running" else None
+        losses = None if was_running else _losses(backend)
         about = backend.call(ops.GetStatus())["coordinator"]
-    set_result(result := {"coordinator": about, "was_running": news != "is running", "losses": losses})
+    set_result(result := {"coordinator": about, "was_running": was_running, "losses": losses})
+    news = "was already running" if was_running else "is running"
     say(f"the coordinator {news} as {about['address']} (pid {about['pid']})")
     for line in loss_lines(losses) if losses and (has_ledger or losses["since"] is not None) else ():
         say(line)
@@ -149,7 +150,7 @@ def _losses(backend: Backend) -> Losses:
     try:
         return backend.call(ops.GetStandby(patience_s=ASKING_S), 2 * ASKING_S)["losses"]
     except Unreachable:
-        raise last_words() from None
+        raise error_in_log() from None
 
 
 def _stop() -> None:

@@ -29,8 +29,9 @@ from gpucoord.cli.failure_advice import Findings, look_into
 from gpucoord.cli.lookup.lease_ids import add_id_argument, lease_to_look_at
 from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output import member_table, usage_board
+from gpucoord.cli.output.json_result import print_json
 from gpucoord.cli.output.spreadsheet import write_csv
-from gpucoord.cli.output.terminal import labelled, print_json, say
+from gpucoord.cli.output.terminal import labelled, say
 from gpucoord.client.follow import provenance
 from gpucoord.client.follow.tracker import Tracker
 from gpucoord.client.follow.tunnel import learn_ports, ssh_line
@@ -42,6 +43,7 @@ from gpucoord.model.sweep import FAILURES, spell
 from gpucoord.node_programs.common.files import log_path
 from gpucoord.text import describe, failures
 from gpucoord.text import provenance as about_job
+from gpucoord.text.lists import first_few
 from gpucoord.text.usage_graphs import held_resources
 
 if TYPE_CHECKING:
@@ -175,11 +177,7 @@ def _add_private_details(details: "Details", tracker: Tracker) -> None:
         if lease["member_of"]:
             details["params"] = answer["params"]
         if names := answer["changed_files"]:
-            details["code_changed"] = _and_more(names[:MOST_FILES], len(names))
-
-
-def _and_more(shown: list[str], total: int) -> str:
-    return commas(shown) + (f" and {total - len(shown)} more" if 0 < len(shown) < total else "")
+            details["code_changed"] = first_few(names, MOST_FILES)
 
 
 def _facts(
@@ -250,7 +248,7 @@ def _code_facts(tracker: Tracker, ran: "Provenance") -> Iterator[tuple[str, str 
     yield "Sent to", ran["sent_to"] and ":".join([*tracker.nodes[:1], ran["sent_to"]])
     yield "Code", about_job.code(ran, tracker.id)
     if ran["copy"] and not tracker.lease["snapshot"]:
-        names = _and_more(ran["frozen_files"][:MOST_FILES], len(ran["frozen_files"])) or "the repository"
+        names = first_few(ran["frozen_files"], MOST_FILES) or "the repository"
         yield "Copy", f"it started in a copy of the submitted code, because {names} had changed"
 
 
@@ -273,7 +271,7 @@ def _job_facts(tracker: Tracker, details: "Details") -> Iterator[tuple[str, str 
     yield "Its jobs", f"have {describe.place(lent)}" if (lent := lease.get("lent")) else None
     if changed := details.get("code_changed") or lease["code_changed"]:
         yield "Changed", f"between submission and start: {changed}"
-    ports = list(filter(None, lease.get("ports", [lease["port"]])))
+    ports = list(filter(None, describe.ports(lease)))
     if ports and lease["state"] == "running" and tracker.is_mine and not tracker.is_sweep:
         with contextlib.suppress(GpuError):
             yield "Tunnel", ssh_line(tracker.node(), ports)
@@ -290,7 +288,9 @@ def _wait_facts(lease: "LeaseView", advice: "Advice") -> Iterator[tuple[str, str
     position, why = lease["position"] or 1, TIERS.get(lease["tier"] or "")
     yield "State", f"queued, number {position} in line" + (f" ({why})" if why else "")
     yield "Waits for", lease["reason"]
-    yield "Behind", _and_more([f"#{each['id']} {each['user']}" for each in advice["behind"]], position - 1)
+    named = [f"#{each['id']} {each['user']}" for each in advice["behind"]]
+    unnamed = position - 1 - len(named)
+    yield "Behind", commas(named) + (f" and {unnamed} more" if named and unnamed > 0 else "")
     unknown = "unknown: what is in the way has no known end"
     yield "Starts", describe.expected_start(lease["eta"]) if lease["eta"] else unknown
     flags = describe.alternatives(lease, advice["offers"])

@@ -16,10 +16,10 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from gpucoord.cli.output.json_result import print_json
 from gpucoord.cli.output.spreadsheet import write_csv
-from gpucoord.cli.output.terminal import Cell, print_json, say, table
+from gpucoord.cli.output.terminal import Cell, say, table
 from gpucoord.cli.simulation_input import Scenario, describe_nodes
 from gpucoord.client.connect import connect
 from gpucoord.common.errors import BadRequest, GpuError
@@ -27,10 +27,14 @@ from gpucoord.common.units import HOUR, format_duration
 from gpucoord.scheduler.order.quotas import check_guarantees_fit
 from gpucoord.scheduler.simulator.baselines import Fifo, Slurm
 from gpucoord.scheduler.simulator.live import Live
-from gpucoord.scheduler.simulator.replay import Run, Scheduler, replay, summarize
+from gpucoord.scheduler.simulator.replay import Run, Scheduler, Summary, Waits, replay, summarize
 
 MOST_NODES, MOST_GPUS = 1024, 64
-WAITS = {"mean_wait_h": "MEAN WAIT", "p95_wait_h": "95% WITHIN", "max_wait_h": "LONGEST"}
+WAIT_TITLES = ("MEAN WAIT", "95% WITHIN", "LONGEST")
+
+
+class Outcome(Summary):
+    gpus_by_node: list[int]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,16 +59,15 @@ def run(args: argparse.Namespace) -> None:
             given = Scenario.of_history(backend)
     nodes = len(given.sizes) + args.add_nodes if args.add_nodes else args.nodes
     scenario = given.resized(nodes, args.gpus_per_node).without_misfits()
-    runs, figures = _replay(scenario, args.policy)
-    summary = {"policy": args.policy} | figures
-    if given.sizes and given.sizes != scenario.sizes:
-        _, summary["today"] = _replay(given.without_misfits(), args.policy)
+    runs, outcome = _replay(scenario, args.policy)
+    is_resized = given.sizes and given.sizes != scenario.sizes
+    today = _replay(given.without_misfits(), args.policy)[1] if is_resized else None
     if args.schedule:
         _write_schedule(args.schedule, runs)
     if args.json:
-        print_json(summary)
+        print_json({"policy": args.policy, **outcome, **({"today": today} if today else {})})
     else:
-        _print(summary)
+        _print(args.policy, outcome, today)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -78,8 +81,8 @@ def _check(args: argparse.Namespace) -> None:
         raise BadRequest("--schedule would overwrite the trace: name another file")
 
 
-def _replay(scenario: Scenario, policy: str) -> tuple[list[Run], dict[str, Any]]:
-    """Return when and where each job ran, and a summary of that as JSON."""
+def _replay(scenario: Scenario, policy: str) -> tuple[list[Run], Outcome]:
+    """Return when and where each job ran, and a summary of that."""
     jobs, sizes = scenario.jobs, list(scenario.sizes.values())
     scheduler: Scheduler
     if policy == "default":
@@ -95,7 +98,7 @@ def _replay(scenario: Scenario, policy: str) -> tuple[list[Run], dict[str, Any]]
     started = {run.job for run in runs}
     if stuck := next((job for job in jobs if job not in started), None):
         raise BadRequest(f"job {stuck.id} needs {stuck.gpus} GPUs, more than a hard cap allows {stuck.user}: raise it")
-    return runs, {"gpus_by_node": sizes} | summarize(runs, sum(sizes))
+    return runs, {"gpus_by_node": sizes, **summarize(runs, sum(sizes))}
 
 
 def _progress(total: int) -> Callable[[int], None]:
@@ -114,19 +117,20 @@ def _progress(total: int) -> Callable[[int], None]:
     return report
 
 
-def _print(summary: dict[str, Any]) -> None:
-    def row(label: str, figures: dict[str, Any], last: str) -> list[Cell]:
-        return [label, str(figures["jobs"]), *(format_duration(figures[key] * HOUR) for key in WAITS), last]
+def _print(policy: str, outcome: Outcome, today: Outcome | None) -> None:
+    def row(label: str, figures: Waits, last: str) -> list[Cell]:
+        waits_h = figures["mean_wait_h"], figures["p95_wait_h"], figures["max_wait_h"]
+        return [label, str(figures["jobs"]), *(format_duration(hours * HOUR) for hours in waits_h), last]
 
     def titles(first: str, last: str) -> list[Cell]:
-        return [(title, "dim") for title in (first, "JOBS", *WAITS.values(), last)]
+        return [(title, "dim") for title in (first, "JOBS", *WAIT_TITLES, last)]
 
-    clusters = [("today: ", summary["today"]), ("with ", summary)] if "today" in summary else [("", summary)]
+    clusters = [("today: ", today), ("with ", outcome)] if today else [("", outcome)]
     rows = [titles("", "BUSY")]
     rows += [row(when + describe_nodes(it["gpus_by_node"]), it, f"{it['utilization']:.0%}") for when, it in clusters]
-    rows += [[""] * len(rows[0]), titles("USER, WITH THAT" if "today" in summary else "USER", "GPU-HOURS")]
-    rows += [row(user, figures, f"{figures['gpu_hours']:.1f}") for user, figures in summary["users"].items()]
-    print(f"Under the {summary['policy']} policy\n")
+    rows += [[""] * len(rows[0]), titles("USER, WITH THAT" if today else "USER", "GPU-HOURS")]
+    rows += [row(user, figures, f"{figures['gpu_hours']:.1f}") for user, figures in outcome["users"].items()]
+    print(f"Under the {policy} policy\n")
     print("\n".join(table(rows, ".>>>>>")))
 
 

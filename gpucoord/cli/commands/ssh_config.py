@@ -19,10 +19,10 @@ import os
 from typing import TYPE_CHECKING
 
 from gpucoord.cli.output.json_result import add_json_flag, set_result
-from gpucoord.cli.output.terminal import confirm, is_interactive, say
+from gpucoord.cli.output.terminal import insist_on_yes, say
 from gpucoord.client import team_file
 from gpucoord.client.entry import host_names, ssh_config, ssh_keys
-from gpucoord.common.errors import BadRequest, GpuError, NeedsYes
+from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.node_programs.common import host
 
 if TYPE_CHECKING:
@@ -70,10 +70,7 @@ def _install(yes: bool) -> None:
     block, config = ssh_config.block(_logins()), ssh_config.user_config()
     is_new = not ssh_config.is_included(config)
     if is_new and not yes:
-        if not is_interactive():
-            raise NeedsYes(f"this would change {config}, and there is no terminal to ask on. To go ahead, add -y")
-        if not confirm(f"Add an Include line at the top of {config}?"):
-            raise GpuError("nothing was changed")
+        insist_on_yes(f"Add an Include line at the top of {config}?", f"this would change {config}")
     ssh_config.write_block(block)
     if is_new:
         ssh_config.include(config)

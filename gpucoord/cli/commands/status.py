@@ -25,7 +25,8 @@ import sys
 from gpucoord.api import operations as ops
 from gpucoord.cli.notices import take_notices
 from gpucoord.cli.output import status_board
-from gpucoord.cli.output.terminal import print_json, say
+from gpucoord.cli.output.json_result import print_json
+from gpucoord.cli.output.terminal import say
 from gpucoord.cli.team.new_nodes import join_new_nodes
 from gpucoord.client.connect import connect
 from gpucoord.client.visiting import as_member_or_visitor, how_to_join
@@ -65,7 +66,10 @@ def run(args: argparse.Namespace) -> None:
     if args.mine:
         from gpucoord.cli.output import own_leases
 
-        print_json(own_leases.narrowed(status)) if args.json else print("\n".join(own_leases.draw(status)), flush=True)
+        if args.json:
+            print_json(own_leases.narrowed(status))
+        else:
+            print("\n".join(own_leases.draw(status)), flush=True)
     elif args.json:
         print_json(status)
     else:

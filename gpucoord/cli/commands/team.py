@@ -19,8 +19,8 @@ from collections.abc import Iterator
 from gpucoord.api import operations as ops
 from gpucoord.api.team import MemberView, Roster
 from gpucoord.cli.notices import connect_and_tell
-from gpucoord.cli.output.json_result import add_json_flag, set_result
-from gpucoord.cli.output.terminal import Cell, print_json, say, table
+from gpucoord.cli.output.json_result import add_json_flag, print_json, set_result
+from gpucoord.cli.output.terminal import Cell, say, table
 from gpucoord.client.team_file import join_line
 from gpucoord.common.strings import commas, excerpt, printable
 from gpucoord.common.units import MINUTE, rough
@@ -40,8 +40,10 @@ def run(args: argparse.Namespace) -> None:
         if args.allow is not None:
             set_result({"account": args.allow, "is_kept_out": False, "is_member": is_member})
         roster = backend.call(ops.GetRoster())
-    if args.allow is None:
-        print_json(roster) if args.json else print("\n".join(draw(roster)))
+    if args.allow is None and args.json:
+        print_json(roster)
+    elif args.allow is None:
+        print("\n".join(draw(roster)))
     elif is_member:
         say(f"{args.allow} is a member again, and need not join again")
     else:

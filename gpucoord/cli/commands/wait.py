@@ -19,7 +19,6 @@ Examples:
 import argparse
 import contextlib
 import math
-import re
 import time
 
 from gpucoord.api import operations as ops
@@ -33,7 +32,7 @@ from gpucoord.client.connect import reach
 from gpucoord.client.follow.tracker import Tracker
 from gpucoord.common.errors import GpuError, TimedOut
 from gpucoord.common.strings import commas
-from gpucoord.common.units import parse_duration
+from gpucoord.common.units import parse_duration_or_zero
 from gpucoord.text import describe
 
 MOST_EXPLAINED = 10  # Each takes a call to a node, and nobody reads more.
@@ -43,12 +42,8 @@ LAST_LOOK_S = 10
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", metavar="ID", nargs="+", help="Name the leases, with spaces or commas between them.")
     about = "Stop waiting after this time, such as 90s, and exit with 110. With 0, look only once."
-    parser.add_argument("--timeout", metavar="TIME", type=_seconds, default=math.inf, help=about)
+    parser.add_argument("--timeout", metavar="TIME", type=parse_duration_or_zero, default=math.inf, help=about)
     add_json_flag(parser, "a list of the leases")
-
-
-def _seconds(text: str) -> float:
-    return 0 if re.fullmatch(r"0[smhd]?", text) else parse_duration(text)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -44,9 +44,7 @@ def _check(tracker: Tracker, usage: str) -> None:
     if not (tracker.ended or Kind(tracker.lease["kind"]).has_session):
         raise BadRequest(f"{label} started nothing, so there is nothing to enter. `gpu reserve -d` makes one that does")
     if tracker.is_sweep and not tracker.ended:
-        members = tracker.members()
-        some = members.get("running") or members.get("queued") or next(iter(members.values()))
-        raise BadRequest(f"{label} is a sweep: name one member, as in `{usage.format(f'{tracker.id}.{some[0]}')}`")
+        raise BadRequest(f"{label} is a sweep: name one member, as in `{usage.format(tracker.example_member())}`")
     if not (tracker.ended or tracker.has_begun or tracker.blocked):  # It was granted a moment ago.
         tracker.catch_up(lambda: tracker.has_begun or tracker.blocked or tracker.node_trouble, START_S)
     if tracker.ended:

@@ -59,17 +59,17 @@ def finish(error: GpuError | None) -> None:
     if _is_printed:
         return
     if error is None:
-        print_now(_result)
+        print_json(_result)
     else:
-        print_now({"error": error.as_json(), **(_result if isinstance(_result, dict) else {"results": _result})})
+        print_json({"error": error.as_json(), **(_result if isinstance(_result, dict) else {"results": _result})})
 
 
-def print_now(value: object) -> None:
+def print_json(value: object) -> None:
     """Print the value of a command that has nothing left to do, and so can no longer fail."""
     print(_dump(value), file=_take_stdout())
 
 
-def print_list_now(items: Iterable[object]) -> None:
+def print_json_list(items: Iterable[object]) -> None:
     """Print a list without holding it all in memory. If getting an item fails, none of the list is printed."""
     import shutil
     import tempfile

@@ -99,5 +99,4 @@ def _rows(members: Sequence[Member], room: int) -> list[list[Cell]]:
 
 
 def _cause(each: Member) -> str:
-    killed = f"signal {each['signal']}" if each["signal"] and each["state"] == "failed" else ""
-    return failures.in_words(each["cause"], each["signal"]) or killed
+    return failures.for_table(each["cause"], each["signal"] if each["state"] == "failed" else None) or ""

@@ -16,8 +16,7 @@ if TYPE_CHECKING:
 
 def narrowed(status: Status) -> Status:
     """Return the status with only the caller's leases, and the nodes that those are on."""
-    you = status["you"]
-    leases = [each for each in status["leases"] if (each["account"], each["user"]) == (you["account"], you["user"])]
+    leases = [each for each in status["leases"] if describe.is_owned_by(each, status["you"])]
     used = {name for lease in leases for name in describe.nodes(lease)}
     return {**status, "leases": leases, "nodes": [node for node in status["nodes"] if node["name"] in used]}
 

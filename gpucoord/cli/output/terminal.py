@@ -4,9 +4,9 @@ import contextlib
 import os
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from gpucoord.cli.output import json_result
+from gpucoord.common.errors import GpuError, NeedsYes
 from gpucoord.common.strings import printable
 
 STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
@@ -27,18 +27,17 @@ def say_verbatim(lines: Sequence[str]) -> None:
     print("", *(f"  {printable(line)}" for line in lines), "", sep="\n", file=sys.stderr, flush=True)
 
 
-def print_json(value: object) -> None:
-    """Print a reading command's value. A command that could still fail calls `json_result.set_result` instead."""
-    json_result.print_now(value)
-
-
-def print_json_list(items: Iterable[object]) -> None:
-    json_result.print_list_now(items)
-
-
 def confirm(question: str) -> bool:
     print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def insist_on_yes(question: str, why: str, outcome: str = "nothing was changed") -> None:
+    """Raise unless the user says yes. Without a terminal, the error says `why` this command would have asked."""
+    if not is_interactive():
+        raise NeedsYes(f"{outcome}: {why}, and there is no terminal to ask on. To go ahead, add -y")
+    if not confirm(question):
+        raise GpuError(outcome)
 
 
 def offer(question: str, yes: bool, otherwise: str) -> bool:

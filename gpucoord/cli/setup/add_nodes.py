@@ -91,7 +91,7 @@ def enrol(specs: Sequence[NodeSpec], backend: Connection | None, yes: bool = Fal
     set_result([_as_json(found, is_added=False) for found in surveys])
     if failed := [found.spec.name for found in surveys if found.problem]:
         raise GpuError(f"nothing was changed. Fix {commas(failed)} or leave it out, and try again")
-    _refuse_twins(surveys, backend, set(listed))
+    _refuse_repeated_machines(surveys, backend, set(listed))
     if new := [spec for spec in specs if spec.name not in listed]:
         add_nodes(path, new)
         say(f"added {commas(spec.name for spec in new)} to {path}")
@@ -123,29 +123,31 @@ def _ask_about_host_key(found: Survey) -> bool:
     return True
 
 
-def _refuse_twins(surveys: Sequence[Survey], backend: Connection | None, listed: set[str]) -> None:
+def _refuse_repeated_machines(surveys: Sequence[Survey], backend: Connection | None, listed: set[str]) -> None:
     nodes = backend.call(ops.GetStatus())["nodes"] if backend else []
     names: dict[frozenset[str | None], str]
     names = {frozenset(gpu["uuid"] for gpu in node["gpus"]): node["name"] for node in nodes if node["name"] in listed}
     for found in surveys:
         assert found.reading
-        twin = names.setdefault(frozenset(gpu.uuid for gpu in found.reading.gpus), found.spec.name)
-        if twin != found.spec.name:
-            raise BadRequest(f"{found.spec.name} has the same GPUs as {twin}: name each machine once")
+        first_name = names.setdefault(frozenset(gpu.uuid for gpu in found.reading.gpus), found.spec.name)
+        if first_name != found.spec.name:
+            raise BadRequest(f"{found.spec.name} has the same GPUs as {first_name}: name each machine once")
 
 
 def _offer_own_key(surveys: Sequence[Survey], yes: bool) -> bool:
     """Offer the coordinator a key where logins need a password or an agent. Return whether the user accepted."""
     with ThreadPoolExecutor() as threads:
-        needy = [found.spec for found, needs in zip(surveys, threads.map(_needs_key, surveys), strict=True) if needs]
-    if not needy:
+        keyless = [found.spec for found, needs in zip(surveys, threads.map(_needs_key, surveys), strict=True) if needs]
+    if not keyless:
         return False
-    say(f"logins to {commas(spec.name for spec in needy)} need a password or an agent, and the coordinator runs alone")
+    say(
+        f"logins to {commas(spec.name for spec in keyless)} need a password or an agent, and the coordinator runs alone"
+    )
     question = f"Make it a key with no passphrase, {own_key_path()}, and add that to your authorized_keys there?"
     if not offer(question, yes, "`gpu init -y` gives it a key of its own"):
         return False
     key = ensure_key(own_key_path())
-    for spec in needy:
+    for spec in keyless:
         try:
             node = NodeAccess(spec.name, partial(Login, spec.ssh), spec.python).log_in()
             answer = node.ask("add_own_key", "join", key=key, label=f"gpucoord-own-key@{socket.gethostname()}")

@@ -47,8 +47,8 @@ def check_config(path: Path, settings: Settings) -> Iterator[Finding]:
         text = f"`may_join` has {commas(unknown)}, and no account here is so called"
         yield Finding("warning", "config", text, "list accounts, as `id -un` gives")
     for hook in settings.hooks:
-        if strangers := [name for name in hook.users if not _is_known(name, settings)]:
-            text = f"{hook.label} is for {commas(strangers)}, and no account here or person in the config is so called"
+        if unknown := [name for name in hook.users if not _is_known(name, settings)]:
+            text = f"{hook.label} is for {commas(unknown)}, and no account here or person in the config is so called"
             yield Finding("warning", "config", text, "correct its `users`; on a shared account, write ACCOUNT/NAME")
     if settings.unused:
         fix = "give a Slack member ID, as in U012AB3CD, or a Mattermost or Rocket.Chat @name"
@@ -252,9 +252,9 @@ def _hook_findings(views: list[HookView], trial: bool) -> Iterator[Finding]:
         yield Finding("problem", "hooks", "there are none to try", fix)
     for view in views:
         if view["problem"]:
-            numbers = {"waiting": view["waiting"], "lost": view["lost"]}
-            counts = [f"{count(number, 'message')} {fate}" for fate, number in numbers.items() if number]
-            yield Finding("problem", view["hook"], "; ".join([view["problem"], *counts]), view["fix"])
+            yield Finding(
+                "problem", view["hook"], "; ".join([view["problem"], *describe.hook_backlog(view)]), view["fix"]
+            )
         elif trial:
             yield Finding("ok", view["hook"], "the trial message was accepted; see that it has arrived")
         else:

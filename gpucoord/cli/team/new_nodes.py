@@ -91,7 +91,7 @@ def _join(backend: Connection, logins: Mapping[str, str | None], needed: Collect
 
 
 def _join_one(joining: LateJoining, name: str, has_joined: bool, may_ask: bool, is_named: bool) -> None:
-    from gpucoord.cli.output import join_report
+    from gpucoord.cli.team import join_report
     from gpucoord.ssh.login import NoTerminal
 
     # After the first failure, a try that needs nothing from the user is made in silence.

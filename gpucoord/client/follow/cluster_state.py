@@ -50,7 +50,7 @@ class ClusterState:
     def holder(self, gpu: GpuView) -> WatchedLease | None:
         return self.lease(gpu["leases"][0]) if gpu["leases"] else None
 
-    def trail(self, node: str, index: int) -> list[int | None]:
+    def trend(self, node: str, index: int) -> list[int | None]:
         """Return the GPU's recent utilization, a reading every few seconds, oldest first."""
         return list(self._parts.get(f"trails {node}", {}).get(str(index), ()))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -19,7 +20,6 @@ from gpucoord.common.strings import commas
 from gpucoord.node_programs.common import host
 from gpucoord.ssh.login import LoginNeeded
 from gpucoord.text import describe
-from gpucoord.text.describe import advice_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -104,6 +104,10 @@ class Tracker:
             raise GpuError(f"lease {self.id} ran on {name}, which is not a node now: `gpu node add` it again")
         return self._access_to(route)
 
+    def programs(self) -> list[str]:
+        """Ask the node which programs run in a reservation's shells, apart from this command."""
+        return list(dict.fromkeys(self.node().ask("programs", asker=os.getpid(), **self.files)["names"]))
+
     def is_from_a_node(self) -> bool:
         """Return whether this process runs on the same kernel as a node, and so may share its ports."""
         with contextlib.suppress(OSError, GpuError), reach() as backend:
@@ -114,6 +118,11 @@ class Tracker:
         """Return the numbers of a sweep's members, by state."""
         self._reconnect()
         return self._backend.call(ops.GetSweepMembers(lease=self.id))
+
+    def example_member(self) -> str:
+        """Return the id of one member, for an error that says how to name one. One that runs is preferred."""
+        members = self.members()
+        return f"{self.id}.{(members.get('running') or members.get('queued') or next(iter(members.values())))[0]}"
 
     def member_leases(self) -> dict[int, LeaseView]:
         """Return the members that have become leases, by number."""
@@ -246,7 +255,7 @@ class Tracker:
         self._tell_once(news and f"lease {self.id} {news}")
         why = None if self.is_sweep and self.state != "queued" else self.blocked or self.node_trouble
         if why and why != self._told and (not self._told or time.monotonic() - self._told_at > QUIET_S):
-            advice = advice_lines(self.lease, [] if self._told else self.advice()["offers"])
+            advice = describe.advice_lines(self.lease, [] if self._told else self.advice()["offers"])
             self._tell(". ".join([f"lease {self.id} waits: {why}", *(line[0].upper() + line[1:] for line in advice)]))
             self._told, self._told_at = why, time.monotonic()
 

@@ -12,6 +12,7 @@ from gpucoord.client.follow.tracker import Tell, Tracker
 from gpucoord.common.errors import GpuError
 from gpucoord.node_programs.common import host
 from gpucoord.ssh.node_access import NodeAccess
+from gpucoord.text import describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,14 +37,9 @@ def learn_ports(tracker: Tracker) -> list[int]:
     return []
 
 
-def _asked_for(tracker: Tracker) -> list[int | None]:
-    lease = tracker.lease
-    return lease["ports"] if "ports" in lease else [lease["port"]] * bool(lease["port"])
-
-
 def _ports_of(tracker: Tracker) -> list[int]:
     """Only the node knows an automatic port, and each start of the job may have another."""
-    if all(asked := _asked_for(tracker)):
+    if all(asked := describe.ports(tracker.lease)):
         return list(filter(None, asked))
     if not tracker.nodes:
         return []
@@ -59,7 +55,7 @@ def _ports_of(tracker: Tracker) -> list[int]:
 def tunnel_to(tracker: Tracker, tell: Tell) -> Iterator[None]:
     """Forward the lease's ports, if it has any, until the block ends. The tunnels follow a job that restarts."""
     ports = []
-    if _asked_for(tracker) and not (tracker.ended or tracker.is_sweep):
+    if describe.ports(tracker.lease) and not (tracker.ended or tracker.is_sweep):
         with contextlib.suppress(GpuError):
             tracker.node().log_in()
             ports = _ports_of(tracker)

@@ -112,7 +112,7 @@ def start_coordinator(take_over: bool = False) -> Connection:
     raise Unreachable(f"the coordinator did not start: see {log}")
 
 
-def last_words() -> GpuError:
+def error_in_log() -> GpuError:
     """Return the error with which a coordinator has ended just after its start."""
     deadline = time.monotonic() + RIVAL_START_S
     while time.monotonic() < deadline:

@@ -19,7 +19,7 @@ START_SESSION = "--session"  # makes this program start one session of the sshd
 SFTP = "gpucoord-sftp"  # the command that a session gets when its client asks for SFTP
 SYSTEM_FOLDERS = "/usr/sbin:/usr/local/sbin:/sbin"
 SFTP_FOLDERS = ("lib/openssh", "libexec/openssh", "libexec/ssh", "lib/ssh", "libexec")
-LAST_WORDS_S = 0.3  # time for sshd to send the exit codes of its sessions
+EXIT_CODES_S = 0.3  # time for sshd to send the exit codes of its sessions
 
 
 class Server(Child):
@@ -32,7 +32,7 @@ class Server(Child):
 
     def hang_up_if_unused(self) -> None:
         self._unused_since = None if self.work() else self._unused_since or time.monotonic()
-        if self._unused_since and time.monotonic() - self._unused_since >= LAST_WORDS_S:
+        if self._unused_since and time.monotonic() - self._unused_since >= EXIT_CODES_S:
             procs.send_signal(filter(_is_sshd, super().work()), signal.SIGTERM)
 
 

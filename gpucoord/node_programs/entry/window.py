@@ -46,7 +46,7 @@ class Window:
         self._lease, self._orders, self._main = inside.lease, run.orders(), run.window(MAIN).get("process")
         self._announce()
         # This check comes after the announcement, so that a stop either is seen here or waits for this window.
-        if run.is_over or run.stop_request() or not self._has_company():
+        if run.is_over or run.stop_request() or not self._has_other_window():
             raise CannotEnter(HAS_ENDED)
         os.mkdir(self._folder.directory, 0o700)
         self._is_ssh, is_shell = "ssh" in request, False
@@ -87,7 +87,7 @@ class Window:
         except OSError as error:
             raise CannotEnter(f"{files.why_unwritable(error)}: free some space, as with `gpu clean`") from None
 
-    def _has_company(self) -> bool:
+    def _has_other_window(self) -> bool:
         """Return whether another window keeps the lease. That also proves that the lease is on this very machine."""
         if not self._lease["shell"]:
             return self._run.is_live(MAIN)

@@ -55,8 +55,8 @@ def gpus_of_task(gpus: Sequence[int], binding: Sequence[int] | None, local_id: i
 
 
 def _allowed_nodes(wish: StepWish, job: Allocation) -> list[str]:
-    if strangers := [node for node in wish["required"] if node not in job["nodes"] or node in wish["excluded"]]:
-        raise Refused(f"the step cannot have {strangers[0]}: the job's nodes are {', '.join(job['nodes'])}")
+    if unavailable := [node for node in wish["required"] if node not in job["nodes"] or node in wish["excluded"]]:
+        raise Refused(f"the step cannot have {unavailable[0]}: the job's nodes are {', '.join(job['nodes'])}")
     allowed = [node for node in job["nodes"][wish["relative"] or 0 :] if node not in wish["excluded"]]
     if wish["relative"] is not None:
         if wish["required"]:

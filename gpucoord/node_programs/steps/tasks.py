@@ -151,7 +151,7 @@ class Tasks:
             if pid == 0:
                 return True
             if (rank := self._ranks.pop(pid, None)) is not None:
-                self._pump(0)  # Its last words come before the news of its end.
+                self._pump(0)  # Its last output comes before the news of its end.
                 self._srun.tell({"rank": rank, "status": status, "stop": self._run.stop_request()})
 
     def _obey(self) -> None:

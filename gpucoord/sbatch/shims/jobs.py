@@ -232,7 +232,7 @@ class Queue:
         self._known = dict(self._live)
 
     def is_mine(self, job: Job) -> bool:
-        return (job.lease["account"], job.lease["user"]) == (self.you["account"], self.you["user"])
+        return describe.is_owned_by(job.lease, self.you)
 
     def is_me(self, name: str) -> bool:
         return name in names_of(full_name(self.you["account"], self.you["user"]))

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, TypedDict
 
 from gpucoord.common.units import HOUR
 from gpucoord.scheduler.simulator.trace import TraceJob
@@ -83,17 +83,30 @@ def replay(
     return runs
 
 
-def summarize(runs: Sequence[Run], gpus: int) -> dict[str, Any]:
+class Waits(TypedDict):
+    jobs: int
+    mean_wait_h: float
+    p95_wait_h: float
+    max_wait_h: float
+    gpu_hours: float
+
+
+class Summary(Waits):
+    utilization: float
+    users: dict[str, Waits]
+
+
+def summarize(runs: Sequence[Run], gpus: int) -> Summary:
     by_user = defaultdict(list)
     for run in runs:
         by_user[run.job.user].append(run)
     length = max(run.end_s for run in runs) - min(run.job.submit_s for run in runs)
     whole = _figures(runs)
-    whole["utilization"] = whole["gpu_hours"] * HOUR / (gpus * length) if length else 0.0
-    return whole | {"users": {user: _figures(by_user[user]) for user in sorted(by_user)}}
+    utilization = whole["gpu_hours"] * HOUR / (gpus * length) if length else 0.0
+    return {**whole, "utilization": utilization, "users": {user: _figures(by_user[user]) for user in sorted(by_user)}}
 
 
-def _figures(runs: Sequence[Run]) -> dict[str, Any]:
+def _figures(runs: Sequence[Run]) -> Waits:
     waits = sorted(run.wait_s / HOUR for run in runs)
     return {
         "jobs": len(runs),

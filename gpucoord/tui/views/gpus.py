@@ -17,7 +17,7 @@ USE = 11
 
 class Widths(NamedTuple):
     bar: int
-    trail: int  # 0 on a narrow screen, which leaves the trend, the power and the note to the details
+    trend: int  # 0 on a narrow screen, which leaves the trend, the power and the note to the details
     holder: int
     name: int
     use: int = 0  # of the columns for CPUs and RAM; 0 leaves them to the details
@@ -85,7 +85,7 @@ def trouble_of(node: WatchedNode) -> str | None:
 
 def _heading(width: int) -> list[Line]:
     size = widths(width)
-    sensors, note = (f"{'TREND':{size.trail}} TEMP WATT", "  NOTE") if size.trail else (" TEMP", "")
+    sensors, note = (f"{'TREND':{size.trend}} TEMP WATT", "  NOTE") if size.trend else (" TEMP", "")
     note = f"{'CPU':>5}{'RAM':>6}{note}" if size.use else note
     figures = f"{'':15}{'UTIL':{size.bar + 6}}{'MEMORY':{size.bar + 8}}{sensors}"
     return [[(f"{figures}  {'HOLDER':{size.holder}} {'NAME':{size.name}}{'HELD':>6}{'LEFT':>7}{note}", "dim")]]
@@ -115,13 +115,13 @@ def _with_figures(left: Line, right: Line, scene: Scene, node: WatchedNode, widt
 def _without_gpu(scene: Scene, node: WatchedNode, group: list[WatchedLease], width: int) -> Line:
     size, first = widths(width), group[0]
     is_stale = scene.is_away or node["state"] not in ("up", "drained")
-    room = 2 * size.bar + 21 + (size.trail + 5 if size.trail else 0)  # what the figures of a GPU take
+    room = 2 * size.bar + 21 + (size.trend + 5 if size.trend else 0)  # what the figures of a GPU take
     use = "" if is_stale or size.use else cpus_and_ram.use_in_words(node, group)
     line = [(" -", "bold"), (" ", ""), (fit("  no GPU", 12), "dim" if is_stale else "blue"), (fit(use, room), "")]
     if len(group) == 1:
         alert = describe.warning(first) or first["gate_trouble"]
         rest = [(f"  {alert}", "red")] if alert else [_use(node, group, size), (f"  {first['note'] or ''}", "italic")]
-        return [*line, *_holder(scene, first, size), *(rest if size.trail else [])]
+        return [*line, *_holder(scene, first, size), *(rest if size.trend else [])]
     who, what = cpus_and_ram.group_in_words(group)
     name = describe.title(first) if cpus_and_ram.sweep_of(group) else ""
     line += [(fit(who, size.holder), colour_of(describe.owner(first))), (" " + fit(name, size.name), "")]
@@ -150,7 +150,7 @@ def _gpu(scene: Scene, node: WatchedNode, gpu: GpuView, width: int) -> Line:
     quiet = "dim" if state in ("free", "stale", "drained") else ""
     full = used / total if used is not None and total else None
     memory = f"{used / 1024:.0f}/{total / 1024:.0f}G" if used is not None and total else "-"
-    trail = scene.cluster.trail(node["name"], gpu["index"])[-size.trail :]
+    trend = scene.cluster.trend(node["name"], gpu["index"])[-size.trend :]
     return [
         (f"{gpu['index']:>2}", "bold"),
         ("-" if gpu["leases"] and (node["is_drained"] or gpu["index"] in node["drains"]) else " ", "bold yellow"),
@@ -160,9 +160,9 @@ def _gpu(scene: Scene, node: WatchedNode, gpu: GpuView, width: int) -> Line:
         (f"{describe.figure(busy, '%'):>5} ", quiet),
         *bar(full, size.bar, quiet or ("red" if (full or 0) > 0.95 else "cyan")),
         (fit(memory.rjust(7), 8), quiet),
-        (sparkline(trail, size.trail) if size.trail else "", "green" if any(trail) and state != "stale" else "dim"),
+        (sparkline(trend, size.trend) if size.trend else "", "green" if any(trend) and state != "stale" else "dim"),
         (f"{describe.figure(heat, '°C'):>5}", "bold red" if (heat or 0) >= describe.HOT_C else "dim"),
-        (f"{describe.figure(gpu['power_w'], 'W'):>5}  " if size.trail else "  ", "dim"),
+        (f"{describe.figure(gpu['power_w'], 'W'):>5}  " if size.trend else "  ", "dim"),
         *_occupant(scene, node, gpu, size, style),
     ]
 
@@ -173,7 +173,7 @@ def _occupant(scene: Scene, node: WatchedNode, gpu: GpuView, size: Widths, style
         kind = describe.what_sets_apart(gpu, node)
         return [(detail, style.removeprefix("bold reverse "))] if detail else [(kind or "", "dim")]
     line = _holder(scene, lease, size)
-    if not size.trail:
+    if not size.trend:
         return line
     incidents = [each["detail"] for each in describe.incidents_at(lease, node["name"], gpu["index"])]
     if alert := next(filter(None, [*incidents, detail, describe.warning(lease), lease["gate_trouble"]]), None):
