@@ -61,5 +61,5 @@ class LogTail:
             for stream, data in self._rpc.frames():
                 if stream == wire.EXIT:
                     return
-                if stream != wire.SKIPPED:
+                if stream in (wire.TERMINAL, wire.STDOUT, wire.STDERR):
                     self._lines = after_output(self._lines, decoder.decode(data))

@@ -5,17 +5,20 @@ import re
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import pytest
 import time_machine
 from rich.cells import cell_len
 
+from gpucoord.client import actions
 from gpucoord.common.units import HOUR, MINUTE
 from gpucoord.model.reading import GpuReading, Process
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import Policy
 from gpucoord.model.snapshot import NodeState
+from gpucoord.node_programs.common import wire
 from gpucoord.resources.occupancy import judge
 from gpucoord.tui.commands import COMMANDS
 from gpucoord.tui.log_tail import LogTail, after_output
@@ -218,6 +221,14 @@ def test_a_shared_account_is_cut_before_the_person_and_a_cut_reason_is_marked(de
         top.press("down")
         assert re.search(r"#1 st\w*…/maria(.|\n)*why.*…\n", top.shows("why why"))
     assert cut([("full", ""), ("more", "")], 4) == [("ful…", "")]
+
+
+def test_a_log_has_only_what_the_job_has_printed(monkeypatch):
+    frames = [(wire.TERMINAL, b"done\r\n"), (wire.LEFT_RUNNING, b"tensorboard"), (wire.STDERR, b"late\n")]
+    rpc = SimpleNamespace(answer=dict, frames=lambda: frames, close=lambda: None)
+    monkeypatch.setattr(actions, "follow_log", lambda *_: rpc)
+    (tail := LogTail("1"))._follow()
+    assert tail.last_lines(9) == ["done", "late"]
 
 
 def test_a_log_is_shown_as_a_terminal_would_leave_it_and_is_bounded():
