@@ -15,6 +15,7 @@ def test_edits_apply_and_a_broken_one_leaves_the_old_settings(lab):
         lab.config.write_text(broken)
         assert "the old settings stay in force" in lab.gpu().stderr
         assert names(lab) == ["n1", "n2"]
+    assert "is empty or gone" in lab.gpu("doctor", code=1).stdout
     lab.gpu("run", "--on", "n2", "--", "true")
     lab.configure(nodes=["n2"])
     eventually(lambda: names(lab) == ["n2"])

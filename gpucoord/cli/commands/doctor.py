@@ -73,7 +73,8 @@ def _examine(trial: bool) -> list[Finding]:
                 return findings + its_own
             join_new_nodes(backend, needed=())
             # A coordinator that reads the same broken config passes on the same error.
-            findings += [each for each in doctor_checks.check_running(backend) if findings[0].text not in each.text]
+            running = doctor_checks.check_running(backend)
+            findings += [each for each in running if settings or findings[0].text not in each.text]
             findings += doctor_checks.check_hooks(backend, trial)
             findings += doctor_checks.check_slack(backend)
     except GpuError as error:
