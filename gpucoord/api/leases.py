@@ -147,6 +147,7 @@ class Progress(TypedDict):
     troubled_node: str | None
     members: list[int] | None  # how many of a sweep's members are in each state
     news: NotRequired[str | None]  # that a node which it waits for has been removed
+    missed: NotRequired[dict[str, str] | None]  # the state of each node of `Staging.missed` that may be reachable
 
 
 class EarlierStart(TypedDict):
@@ -208,6 +209,7 @@ class Preview(TypedDict):
     nodes_with_room: NotRequired[list[str]]  # the nodes of those spots, which are empty lists with -g 0
     reason: str | None  # why it would wait
     candidates: dict[str, str | None]  # the nodes that are large enough, each with what is wrong with it now
+    unread: NotRequired[list[str]]  # the nodes that have never been read, and so may be large enough too
     closed: dict[str, str]  # why the caller's jobs cannot start on some of those
     other_nodes: list[str]  # that could run it, if --on did not leave them out
     account: str | None

@@ -91,6 +91,14 @@ class Submit(Operation["leases.Tracking | None"], name="submit", protocol=PROTOC
     only_with_room: bool = False  # submit nothing, and answer None, if the request would have to wait
 
 
+class AddNodes(Operation["leases.Tracking"], name="add_nodes", protocol=PROTOCOL):
+    """Say what became of the caller's job on nodes that it had missed when it was submitted."""
+
+    lease: str
+    ready: dict[str, str | None]  # the nodes that now have its file, each with its value in `Staging.own_disks`
+    ruled_out: dict[str, str]
+
+
 class PrepareRetry(Operation["leases.Retry"], name="again", protocol=PROTOCOL):
     """Get the request that runs a job again. The next Submit on this connection counts as that retry."""
 

@@ -81,6 +81,7 @@ class Staging:
     nodes: tuple[str, ...] = ()  # the nodes that can run it; empty if none was tried
     ruled_out: dict[str, str] = field(default_factory=dict)  # why each of the other nodes cannot
     files_on: tuple[str, ...] = ()  # the nodes that may hold its job file
+    missed: tuple[str, ...] = ()  # the nodes that were down or not waited for, and that its client may still add
     alternatives: tuple[str, ...] = ()  # other nodes that could run it, if --on named them
     # The nodes where its directory is not the one that it was submitted in. Equal values mean the same directory.
     own_disks: dict[str, str] = field(default_factory=dict)

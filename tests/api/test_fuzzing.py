@@ -51,6 +51,7 @@ def calls():
         *({"op": op, "lease": "2"} for op in ("advise", "again", "members", "release", "usage")),
         *({"op": op, "gpu_user": "ann"} for op in ("status", "routes", "rules", "mine", "soonest", "standing")),
         {"op": "track", "lease": "1", "unless": progress, "attend": False, "to_manage": True},
+        {"op": "add_nodes", "lease": "2", "ready": {"n1": None, "n2": "x"}, "ruled_out": {"n2": "why"}},
         {"op": "extend", "lease": "1", "seconds": 60},
         {"op": "adoptable", "nodes": ["n1"]},
         {"op": "drain", "node": "n2", "index": 1, "note": "x"},

@@ -124,8 +124,7 @@ def test_a_wedged_driver_blocks_only_its_node_and_ends_no_lease(lab, probe):
     lab.boot(n1=2, n2=2).serve(coordinator='timeout = "4s"', each_node=f'probe = "{probe}"')
     lease = lab.hold("--on", "n1")
     lab.nodes["n1"].set_driver("wedged")
-    # With --restart, the job is left on every node, however slow the login to n2 is.
-    assert lab.gpu("run", "--restart", "--", "printenv", "HOSTNAME").stdout == "n2\n"
+    assert lab.gpu("run", "--", "printenv", "HOSTNAME").stdout == "n2\n"
     assert "wedged" in lab.node_reaches("n1", "error")["detail"]
     assert lab.states("n1") == ["leased", "unknown"]
 

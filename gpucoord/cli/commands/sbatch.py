@@ -75,6 +75,7 @@ def sbatch(words: Sequence[str]) -> int:
         json_result.set_result(tracker.lease)
         if "parsable" in settings or "quiet" not in settings:
             print(tracker.id if "parsable" in settings else f"Submitted batch job {tracker.id}", flush=True)
+        submission.before_leaving(tracker)
         _tell_of_terms(tracker, submission)
         return _wait(tracker) if "wait" in settings else 0
 

@@ -90,6 +90,7 @@ def submit_and_leave(submission: Submission, as_json: bool, others: Sequence[str
     with withdrawn_if_interrupted(tracker):
         if submission.request.wait_s == 0:
             tracker.wait_for(lambda: tracker.state != "queued")
+        submission.before_leaving(tracker)
         tracker.wait_briefly(lambda: tracker.blocked or tracker.state == "running", seconds=10)
     tracker.check_started()
     if tracker.state == "queued" and submission.request.start_at and not tracker.lease["position"]:

@@ -47,6 +47,8 @@ class Tracker:
         self.holder = tracking.get("holder")  # the shell or process that the lease ends with
         self.can_retry = backend.supports(ops.PrepareRetry)
         self.on: str | None = None  # which of the lease's nodes `node()` leads to; the first by default
+        # While the lease waits, the client that submitted it hands it to the nodes that it had missed.
+        self.hand_on: Callable[[Backend, Tracking], Tracking] | None = None
 
     @classmethod
     def find(cls, backend: Backend, lease_id: str, tell: Tell, to_manage: bool = False) -> Tracker:
@@ -74,6 +76,11 @@ class Tracker:
     def blocked(self) -> str | None:
         """Why the lease is still queued. A request that waits only for a fresh reading is not blocked."""
         return self.tracking["progress"]["blocked"]
+
+    @property
+    def missed(self) -> dict[str, str]:
+        """The nodes that do not have the job and may be reachable now, each with its state."""
+        return self.tracking["progress"].get("missed") or {}
 
     @property
     def node_trouble(self) -> str | None:
@@ -165,8 +172,20 @@ class Tracker:
     def wait_for(self, condition: Callable[[], object]) -> None:
         """Wait until the condition holds or the lease has ended."""
         while not self.ended and not condition():
+            if (self.blocked or self.is_sweep) and self.try_missed_nodes():
+                continue
             self._tell_why_it_waits()
             self._await_progress()
+
+    def try_missed_nodes(self) -> bool:
+        """Return whether that has changed anything. If it fails, the lease still has its other nodes."""
+        before = self.tracking
+        with contextlib.suppress(GpuError):
+            if self.hand_on and not self.ended:
+                if self.missed and self._backend.closed:
+                    self._reconnect()
+                self.tracking = self.hand_on(self._backend, before)
+        return self.tracking is not before
 
     def wait_for_start(self) -> None:
         self.wait_for(lambda: self.has_begun)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from typing import Literal
 
     from gpucoord.client.travel.outgoing import Outgoing
-    from gpucoord.client.travel.sending import Progress
+    from gpucoord.client.travel.sending import Progress, Sender
     from gpucoord.node_programs.common.json_types import DirectoryProof, EarlierJob, Staged, StageRefusal
 
     Result = Staged | StageRefusal | GpuError  # an error means that the node gave no answer
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 ANSWER_S, ANSWER_FOR_ADVICE_S = 30, 3
 ANSWER_WITH_ROOM_S = 1  # for the other nodes, once a node that has room is ready
+CODE_HAS_CHANGED = "its code had changed by the time that this node answered"
 
 
 class Stager:
@@ -53,6 +54,10 @@ class Stager:
         self.skipped_some = False  # whether a node was not waited for, because another one had room
         self._earlier_project: tuple[str, list[str], list[str]] | None = None  # directory, command and --include
         self._listing: Callable[[], Outgoing] | None = None
+        # How the nodes were asked, so that a node which is added later gets the job on the same terms.
+        self._if_unshared: IfUnshared = "refuse"
+        self._sends_from_a_node: bool | None = None  # None if the project does not travel
+        self._sender: Sender | None = None
 
     @property
     def ready(self) -> dict[str, Staged]:
@@ -74,6 +79,11 @@ class Stager:
     @property
     def without_engine(self) -> list[str]:
         return sorted(name for name, refusal in self.refused.items() if refusal.get("lacks_engine"))
+
+    @property
+    def missed(self) -> list[str]:
+        """The nodes that did not answer, or that only lack the project because another node had room."""
+        return [*self.unreached, *self._lacking_project()]
 
     @property
     def _node_flag(self) -> str:
@@ -126,6 +136,19 @@ class Stager:
             ):
                 self._send_project(on_a_node) if job.may_travel else self._ask_all("login")
 
+    def add(self, nodes: Mapping[str, NodeAccess], seconds: float) -> None:
+        """Ask nodes that were missed, once the job has been submitted. They must get the code that the others have."""
+        submitted = {staged.get("code") for staged in self.ready.values()}
+        self.nodes, self.with_room = {**self.nodes, **nodes}, ()
+        self._ask(nodes, self._if_unshared, seconds)
+        if self.job.again and not self._earlier_project:
+            self._find_earlier_project(self.job.again)
+        for name in nodes.keys() & self._lacking_project():
+            self._send_to(name, bool(self._sends_from_a_node))
+        for name in [name for name, staged in self.ready.items() if staged.get("code") not in submitted]:
+            self.discard([name])
+            self.results[name] = {"problem": CODE_HAS_CHANGED, "summary": CODE_HAS_CHANGED}
+
     def refusal(self) -> GpuError:
         """Return the error that says why too few nodes are ready."""
         if others := self.refused.keys() - self.unshared - set(self.without_engine):
@@ -154,14 +177,15 @@ class Stager:
             f"{unshared}, and {'too few other nodes fit' if self.ready else 'no other node fits'} the request. {fix}"
         )
 
-    def discard(self) -> None:
-        for name in () if self.dry_run else self.ready:
+    def discard(self, names: Collection[str] | None = None) -> None:
+        for name in () if self.dry_run else self.ready if names is None else names:
             with contextlib.suppress(GpuError):
                 self.nodes[name].ask("discard", token=self.token)
 
     def _ask_all(self, if_unshared: IfUnshared, may_share_nothing: bool = False) -> None:
         """Ask every node. Prompt for passwords only while no node that has room is ready."""
-        self._ask(self.nodes.keys() - self.unreached, if_unshared)
+        self._if_unshared, seconds = if_unshared, ANSWER_FOR_ADVICE_S if self.is_for_advice else ANSWER_S
+        self._ask(self.nodes.keys() - self.unreached, if_unshared, seconds)
         for name in dict.fromkeys([*self.with_room, *self.nodes]):
             if not isinstance(self.results.get(name), LoginNeeded):
                 continue
@@ -175,7 +199,7 @@ class Stager:
             except GpuError as error:
                 self.results[name] = error
             else:
-                self._ask({name}, if_unshared)
+                self._ask({name}, if_unshared, seconds)
 
     def _send_project_again(self, earlier: EarlierJob) -> None:
         """Send a retry's project as it is now, if this machine has it and a node has asked for it."""
@@ -183,23 +207,28 @@ class Stager:
 
         if sent_as := next((each["sent_as"] for each in self.ready.values() if "sent_as" in each), None):
             sent_record.pass_on(sent_as, self.token)
-        asking = {name: each["needs_project"] for name, each in self.refused.items() if "needs_project" in each}
-        for needed in list(asking.values())[:1]:
-            self._earlier_project = sent_record.find_project(needed, earlier.get("carried"))
+        self._find_earlier_project(earlier)
         if self._earlier_project:
-            self._send_project(on_a_node=False, nodes=asking)
+            self._send_project(on_a_node=False)
 
-    def _send_project(self, on_a_node: bool, nodes: Collection[str] | None = None) -> None:
+    def _find_earlier_project(self, earlier: EarlierJob) -> None:
+        from gpucoord.client.travel import sent_record
+
+        if needed := next((each["needs_project"] for each in self.refused.values() if "needs_project" in each), None):
+            self._earlier_project = sent_record.find_project(needed, earlier.get("carried"))
+
+    def _lacking_project(self) -> list[str]:
+        if self._earlier_project:
+            return [name for name, refusal in self.refused.items() if "needs_project" in refusal]
+        return [] if self._sends_from_a_node is None else self.unshared
+
+    def _send_project(self, on_a_node: bool) -> None:
         """Send it to the nodes that do not share it, best first. If one has room, the others need no copy.
 
         The node of the project's last job is the best, because it has the environment and the checkpoints.
         """
-        sender, wanted = None, self.unshared if nodes is None else nodes
-        if not (wanted or self.unreached):
-            return
-        from gpucoord.client.travel.sending import Sender
-
-        job = self.job.for_nodes(self.account)
+        self._sends_from_a_node = on_a_node
+        wanted = self._lacking_project()
         last = self.outgoing.results.last_node if wanted and not self.has_room() else None
         for name in dict.fromkeys([*sorted(self.with_room, key=lambda name: name != last), *self.nodes]):
             needs_login = isinstance(self.results.get(name), LoginNeeded) and can_prompt() and not self.is_for_advice
@@ -208,21 +237,27 @@ class Stager:
             if self.has_room():
                 self.skipped_some = True
                 return
-            sender = sender or Sender(self.outgoing, self.token, self.progress)
-            try:
-                if not self.dry_run:
-                    self.results[name] = sender.send(self.nodes[name].log_in(), job, on_a_node)
-                elif not on_a_node or name in self.usable_if_named:
-                    self.results[name] = {"directory": "~/gpu-projects", "shared": False, "was_sent": True}
-            except BadRequest:
-                raise
-            except GpuError as error:
-                self.results[name] = error
+            self._send_to(name, on_a_node)
+
+    def _send_to(self, name: str, on_a_node: bool) -> None:
+        from gpucoord.client.travel.sending import Sender
+
+        self._sender = self._sender or Sender(self.outgoing, self.token, self.progress)
+        try:
+            if not self.dry_run:
+                node, job = self.nodes[name].log_in(), self.job.for_nodes(self.account)
+                self.results[name] = self._sender.send(node, job, on_a_node)
+            elif not on_a_node or name in self.usable_if_named:
+                self.results[name] = {"directory": "~/gpu-projects", "shared": False, "was_sent": True}
+        except BadRequest:
+            raise
+        except GpuError as error:
+            self.results[name] = error
 
     def has_room(self) -> bool:
         return not self.ready.keys().isdisjoint(self.with_room)
 
-    def _ask(self, names: Collection[str], if_unshared: IfUnshared) -> None:
+    def _ask(self, names: Collection[str], if_unshared: IfUnshared, seconds: float) -> None:
         """Ask these nodes at once, and record a result for each."""
         answers: queue.Queue[tuple[str, Result]] = queue.Queue()
         rpcs: list[JobRpc] = []
@@ -246,7 +281,7 @@ class Stager:
         with _proof_of(self.job.directory_to_prove if needs_proof else None, self.token) as proof:
             for node in (self.nodes[name] for name in names):
                 threading.Thread(target=ask, args=(node, None if node.is_direct else proof), daemon=True).start()
-            deadline = time.monotonic() + (ANSWER_FOR_ADVICE_S if self.is_for_advice else ANSWER_S)
+            deadline = time.monotonic() + seconds
             try:
                 while pending:
                     name, result = answers.get(timeout=max(0, deadline - time.monotonic()))

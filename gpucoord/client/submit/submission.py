@@ -10,7 +10,7 @@ from gpucoord.api import operations as ops
 from gpucoord.client.follow.tracker import Tell, Tracker
 from gpucoord.client.node_routes import NotJoined, node_here, peer_addresses
 from gpucoord.client.submit.job import Job
-from gpucoord.client.submit.staging import Stager
+from gpucoord.client.submit.staging import ANSWER_FOR_ADVICE_S, ANSWER_S, Stager
 from gpucoord.client.team.gate_upgrade import replace_if_older
 from gpucoord.common.errors import AfterSubmitting, BadRequest, GpuError, NoRoom, Unreachable
 from gpucoord.common.records import replace
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 NOT_ANSWERING = "it was not answering when the job was submitted"
 NOT_LOGGED_IN = "its owner was not logged in there when the job was submitted"
+GRANT_S = 5  # A job that has room is granted much sooner, unless its node has stopped answering.
 
 
 class Submission:
@@ -46,6 +47,7 @@ class Submission:
         self._progress = progress
         self._backend, self._dry_run, self._token = backend, dry_run, os.urandom(16).hex()
         self._stager: Stager | None = None
+        self._tried: dict[str, str] = {}  # the state that each missed node had when it was last tried
         self._is_retry, self._will_stage = bool(job and job.again), bool(job and not dry_run)
         env = dict(os.environ, **(job.env if job else {}))
         if request.needs.share_mib and not self._is_retry and (problem := job_environment.share_problem(env)):
@@ -75,6 +77,7 @@ class Submission:
         elif job:
             # A job that needs many nodes, now or later, waits to hear from them all.
             needs_all = request.needs.node_count > 1 or request.members or request.restart
+            needs_all = needs_all or (request.preemptible and self._here is not None and not job.anywhere)
             self._stage(job, with_room=[] if needs_all else self.first_preview["nodes_with_room"])
 
     def preview(self, with_advice: bool = False) -> Preview:
@@ -96,7 +99,19 @@ class Submission:
                 self.discard()
             raise
         assert tracking
-        return Tracker(self._backend, tracking, tell, attends=self.request.attended)
+        tracker = Tracker(self._backend, tracking, tell, attends=self.request.attended)
+        if self._staging.missed and self.is_own(tracker):
+            tracker.hand_on = self._hand_on
+        return tracker
+
+    def before_leaving(self, tracker: Tracker) -> None:
+        """Only this process has the job. So it stays until the job has GPUs, or is on every node that answers."""
+        if not (tracker.hand_on and tracker.missed):
+            return
+        if not tracker.is_sweep:
+            tracker.wait_briefly(lambda: tracker.blocked or tracker.state != "queued", GRANT_S)
+        if tracker.state == "queued" or tracker.is_sweep:
+            tracker.try_missed_nodes()
 
     def is_own(self, tracker: Tracker) -> bool:
         """Return False if another `gpu retry` came first, and the tracker follows the lease that it made."""
@@ -148,13 +163,39 @@ class Submission:
         return replace(self.request, members=None, at_once=None) if self._is_retry else self.request
 
     def _submit(self, only_with_room: bool) -> Tracking | None:
-        if self._stager and self._backend.team:
-            for name in self._stager.ready:
-                with contextlib.suppress(GpuError):  # The gate that is there still works.
-                    replace_if_older(self._backend, self._stager.nodes[name], self._routes[name].get("gate_version"))
+        self._upgrade_gates(self._stager.ready if self._stager else ())
         return self._backend.call(
             ops.Submit(token=self._token, request=self._as_sent(), staging=self._staging, only_with_room=only_with_room)
         )
+
+    def _hand_on(self, backend: Backend, tracking: Tracking) -> Tracking:
+        """Try each missed node once, and again whenever its state changes, as after a reboot."""
+        assert self._stager
+        stager, states = self._stager, tracking["progress"].get("missed") or {}
+        due = [name for name in self._staging.missed if name in states and states[name] != self._tried.get(name)]
+        if not due:
+            self._tried = states
+            return tracking
+        self._backend, self._routes = backend, backend.call(ops.GetRoutes())
+        nodes, _ = self._access_to(name for name in due if name in self._routes)
+        stager.add(nodes, ANSWER_FOR_ADVICE_S if {states[name] for name in due} == {"error"} else ANSWER_S)
+        ready = {name: staged.get("disk") for name, staged in stager.ready.items() if name in nodes}
+        answered = nodes.keys() - stager.unreached
+        ruled_out = {name: printable(why) for name, why in _ruled_out(stager).items() if name in answered}
+        self._upgrade_gates(ready)
+        disks = {name: disk for name, disk in ready.items() if disk}
+        self._staging = replace(self._staging, own_disks=self._staging.own_disks | disks)
+        tracking = backend.call(ops.AddNodes(lease=tracking["lease"]["id"], ready=ready, ruled_out=ruled_out))
+        self._tried = states
+        if tracking["lease"]["ended_at"]:
+            stager.discard(ready)
+        return tracking
+
+    def _upgrade_gates(self, names: Iterable[str]) -> None:
+        for name in names if self._backend.team else ():
+            assert self._stager
+            with contextlib.suppress(GpuError):  # The gate that is there still works.
+                replace_if_older(self._backend, self._stager.nodes[name], self._routes[name].get("gate_version"))
 
     def _check_is_on_a_node(self) -> None:
         if self._here is None:
@@ -181,9 +222,12 @@ class Submission:
         closed = self.first_preview["closed"]
         nodes, not_joined = self._access_to(name for name in self.first_preview["candidates"] if name not in closed)
         closed = closed | not_joined
-        nodes = {name: node for name, node in nodes.items() if node.is_direct or name not in down}
-        routes = {name: self._routes[name] for name in nodes}
-        peers = peer_addresses(routes, self._backend) if self.request.rendezvous else {}
+        unread, _ = self._access_to(self.first_preview.get("unread", ()))
+        later = [*unread, *(name for name, node in nodes.items() if name in down and not node.is_direct)]
+        nodes = {name: node for name, node in nodes.items() if name not in later}
+        peers: dict[str, str] = {}
+        for names in ([*nodes, *later], nodes) if self.request.rendezvous and nodes else ():
+            peers |= peer_addresses({name: self._routes[name] for name in names}, self._backend)
         job = replace(job, request=self.request, peers=peers)
         account = self.first_preview["account"]
         stager = self._stager = Stager(
@@ -206,8 +250,11 @@ class Submission:
             self.discard()
             raise self._refusal(stager, down, closed)
         ruled_out = self._unstaged.ruled_out | dict.fromkeys(down, NOT_ANSWERING) | closed | _ruled_out(stager)
+        # A node that has had all its time is tried again only after its state has changed.
+        self._tried = {} if stager.skipped_some else dict.fromkeys(stager.missed, "up")
         self._staging = replace(
             self._staging,
+            missed=() if self.request.start_at else (*later, *stager.missed),
             nodes=tuple(ready := stager.ready),
             ruled_out={name: printable(why) for name, why in ruled_out.items() if name not in ready},
             own_disks={name: disk for name, staged in ready.items() if (disk := staged.get("disk"))},

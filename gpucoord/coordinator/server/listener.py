@@ -44,6 +44,7 @@ HANDLERS = dict(
         ops.GetRules.answered_by(status.rules),
         ops.PreviewRequest.answered_by(requests.preview),
         ops.Submit.answered_by(requests.submit),
+        ops.AddNodes.answered_by(requests.add_nodes),
         ops.PrepareRetry.answered_by(requests.prepare_retry),
         ops.FindAdoptable.answered_by(requests.adoptable),
         ops.GetAdvice.answered_by(requests.advise),

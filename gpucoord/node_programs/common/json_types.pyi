@@ -151,6 +151,7 @@ class JobCode(TypedDict):
     dirty: bool | None
     diff: str | None
     changed: list[str]  # the tracked files that differed from the commit
+    fingerprint: NotRequired[str]  # the same on every node that has the same code and commit
     sent: NotRequired[SentFrom]  # only if the project has travelled
 
 class Version(TypedDict, total=False):
@@ -421,6 +422,7 @@ class Staged(TypedDict):
     was_sent: NotRequired[bool]  # whether the project has travelled to this directory
     remarks: NotRequired[list[str]]  # for the job's owner
     sent_as: NotRequired[str]  # for a retry of the same code: the submission that sent it
+    code: NotRequired[str | None]  # the fingerprint of the code that the job would run here
     disk: NotRequired[str | None]  # nodes that see the same unshared directory give the same value
 
 class NeededProject(TypedDict):

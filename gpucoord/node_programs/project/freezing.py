@@ -22,7 +22,7 @@ def freeze(directory: str, command: list[str], mode: CodeMode, copy: str, dry_ru
     project = Project(directory)
     kept, status = Store.of(project.root), project.status
     paths = project.find_code(command) if status or mode != "live" else set()
-    version = None if mode == "live" else _store_version(project.root, paths, kept, dry_run)
+    version, digests = (None, {}) if mode == "live" else _store_version(project.root, paths, kept, dry_run)
     if version and mode == "snapshot":
         kept.keep(version, as_snapshot=True)
     diff = uncommitted(project, paths)
@@ -40,9 +40,17 @@ def freeze(directory: str, command: list[str], mode: CodeMode, copy: str, dry_ru
         "diff": None if dry_run else kept.add_diff(diff),
         "changed": status.changed if status else [],
     }
+    if version:
+        code["fingerprint"] = fingerprint(digests, code["commit"])
     if not dry_run:
         store.tidy_once_a_day()
     return code
+
+
+def fingerprint(digests: dict[str, str], commit: str | None) -> str:
+    """The remainder by a large prime tells two versions apart, and saves a job's start the import of hashlib."""
+    text = "\0".join([commit or "", *map("\0".join, sorted(digests.items()))])
+    return f"{int.from_bytes(os.fsencode(text), 'big') % (2**128 - 159):x}"
 
 
 def uncommitted(project: Project, code: set[str]) -> bytes:
@@ -55,7 +63,7 @@ def uncommitted(project: Project, code: set[str]) -> bytes:
     return git.diff(project.root, project.status, new - git.ignored_among(project.root, new - listed))
 
 
-def _store_version(root: str, paths: set[str], kept: Store, dry_run: bool) -> str | None:
+def _store_version(root: str, paths: set[str], kept: Store, dry_run: bool) -> tuple[str | None, dict[str, str]]:
     def content_of(path: str) -> bytes:
         with contextlib.suppress(FileNotFoundError), open(os.path.join(root, path), "rb") as file:
             return file.read()
@@ -63,7 +71,7 @@ def _store_version(root: str, paths: set[str], kept: Store, dry_run: bool) -> st
 
     _check_size(len(paths), 0)
     if dry_run:
-        return None
+        return None, {}
     digests = Digests(root, kept.path("digests.json"), may_be_remote=True, largest=code_rule.LARGEST)
     for _ in range(TRIES):
         code = {}
@@ -78,7 +86,7 @@ def _store_version(root: str, paths: set[str], kept: Store, dry_run: bool) -> st
             changing = error.args[0]
         else:
             digests.save(code)
-            return version
+            return version, code
     raise CannotFreeze(f"{changing} keeps changing, so it cannot be kept as it is now: put it in .gitignore")
 
 

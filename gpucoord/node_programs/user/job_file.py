@@ -152,6 +152,10 @@ def write(token: str, node: str, job: JobFile, dry_run: bool = False) -> StageRe
     return None
 
 
+def fingerprint_of(job: JobFile) -> str | None:
+    return job["code"].get("fingerprint") if "code" in job else None
+
+
 def _unwritable(error: OSError) -> StageRefusal:
     why = f"{host.state_dir()} cannot be written to ({error.strerror}): free some space, as with `gpu clean`"
     return {**refusal(why, files.why_unwritable(error)), "is_unwritable": True}

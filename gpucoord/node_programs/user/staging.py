@@ -45,6 +45,7 @@ def stage(
     return refused or {
         "directory": directory,
         "shared": shared,
+        "code": job_file.fingerprint_of(kept),
         "disk": None if shared else disks.identify(directory),
     }
 
@@ -61,6 +62,7 @@ def stage_sent(token: str, node: str, job: SubmittedJob, code: JobCode, from_a_n
         "directory": kept["directory"],
         "shared": False,
         "was_sent": True,
+        "code": job_file.fingerprint_of(kept),
         "disk": disks.identify(code["root"]),
     }
 

@@ -78,7 +78,7 @@ def stage_again(
         kept["container"] = {"image": job["container"]["image"], "mounts": job["container"]["mounts"] or earlier}
     refused = job_file.add_engine(kept, job.get("has_gpus", True))
     refused = refused or (None if sent else _renew_code(kept, job, dry_run)) or job_file.check_command(kept)
-    return refused or job_file.write(token, node, kept, dry_run) or staged
+    return refused or job_file.write(token, node, kept, dry_run) or {**staged, "code": job_file.fingerprint_of(kept)}
 
 
 def _port_problem(kept: JobFile, wanted: list[int]) -> str | None:

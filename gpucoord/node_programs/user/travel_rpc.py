@@ -20,6 +20,7 @@ from gpucoord.node_programs.common.json_types import (
 )
 from gpucoord.node_programs.project import git_checkout, store, writing
 from gpucoord.node_programs.project.digests import Changed, chunks_of, verified
+from gpucoord.node_programs.project.freezing import fingerprint
 from gpucoord.node_programs.project.listing import OWN_FOLDER
 from gpucoord.node_programs.project.store import Store
 from gpucoord.node_programs.project.travel import place, results
@@ -103,6 +104,7 @@ def _take_in(offer: Offer, here: Place, kept: Store, job: SubmittedJob) -> JobCo
         "dirty": offer["dirty"],
         "diff": kept.add_diff(diff),
         "changed": [],
+        "fingerprint": fingerprint(offer["code"], offer["commit"]),
         "sent": offer["sent"],
     }
     with here.locked():

@@ -15,6 +15,7 @@ WORDS = {
     "overtime": "is past its time",
     **dict.fromkeys(("idle_warning", "overtime_warning", "no_show_warning", "time_low"), "was warned"),
     "over_memory": "is over its memory",
+    "handed_on": "was handed to more nodes",
     "eligible": "joined the queue",
     "vacated": "gave back a node",
     "quiet": "is idle",

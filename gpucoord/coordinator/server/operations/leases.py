@@ -184,7 +184,14 @@ def progress(session: Session, lease: Lease) -> Progress:
         "troubled_node": next(iter(troubles), None),
         "members": [tally.counts[state] for state in State if state is not State.QUEUED] if tally else None,
         "news": session.coordinator.node_removals.news(lease),
+        "missed": _missed(session, lease),
     }
+
+
+def _missed(session: Session, lease: Lease) -> dict[str, str] | None:
+    pollers = session.fleet.pollers
+    states = {name: pollers[name].condition()[0] for name in lease.staging.missed if name in pollers}
+    return {name: state for name, state in states.items() if state is not NodeState.UNREACHABLE} or None
 
 
 def _trouble(session: Session, lease: Lease, node: str) -> str | None:

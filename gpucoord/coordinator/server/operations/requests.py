@@ -8,6 +8,7 @@ from functools import partial
 from gpucoord.api import operations as ops
 from gpucoord.api.leases import Advice, Preview, Retry, Tracking
 from gpucoord.common.errors import BadRequest, NotYours
+from gpucoord.common.strings import commas, printable
 from gpucoord.coordinator import booking_requests, job_retries, lease_lookup, rate_limits
 from gpucoord.coordinator.server.operations.leases import tracking
 from gpucoord.coordinator.server.session import Session
@@ -20,6 +21,7 @@ from gpucoord.model.request import Kind, Request, Staging
 from gpucoord.model.snapshot import NodeState, Snapshot
 from gpucoord.node_programs.jobs.recipes import KEPT_S
 from gpucoord.resources.feasibility import allowed, candidates, closed_because, is_adoptable
+from gpucoord.scheduler import missed_nodes
 from gpucoord.scheduler.admission import admit
 from gpucoord.scheduler.explain.offers import offers, try_out
 from gpucoord.scheduler.explain.outlook import Outlook
@@ -48,6 +50,7 @@ async def preview(session: Session, op: ops.PreviewRequest) -> Preview:
         "nodes_with_room": [spot.node.name for spot in ready.allocations] if ready else [],
         "reason": None if ready else outlook.reason(trial.id),
         "candidates": {node.name: None if node.is_read else f"{node.state}: {node.detail}" for node in nodes},
+        "unread": [node.name for node in allowed(asked, snapshot.nodes) if not (node.gpus or node.is_read)],
         "closed": {name: why for name, why in closed.items() if why},
         "other_nodes": _other_nodes(asked, snapshot),
         "account": asked.account,
@@ -79,6 +82,34 @@ async def submit(session: Session, op: ops.Submit) -> Tracking | None:
         raise NotYours("that token is somebody else's")
     session.attend(lease)
     session.coordinator.cycle()
+    return tracking(session, lease.label)
+
+
+async def add_nodes(session: Session, op: ops.AddNodes) -> Tracking:
+    lease, now = session.lease(op.lease), time.time()
+    if not session.member().owns(lease):
+        raise NotYours(f"lease {lease.label} is {lease.owner}'s, and only they have its command")
+    if not lease.ended and lease.sweep is None and {*op.ready, *op.ruled_out} & set(lease.staging.missed):
+        snapshot = session.coordinator.snapshot(now)
+        ready = {name: disk for name, disk in op.ready.items() if name in session.fleet.pollers}
+        wider = missed_nodes.add(lease, ready, op.ruled_out, snapshot)
+        if lease.request.after and not lease.awaits_others:  # It must still see the files of the jobs that it awaited.
+            awaited, ran_on = (
+                list(map(session.lease, lease.request.after)),
+                partial(lease_lookup.ran_on, session.ledger),
+            )
+            wider = replace(wider, staging=dependencies.let_in(wider, awaited, ran_on, now).staging)
+        staging = replace(wider.staging, files_on=())
+        members = [
+            replace(each, staging=staging, admission=wider.admission)
+            for each in session.ledger.live.values()
+            if each.sweep == lease.id and not (each.attempt or lease.admission.pins)
+        ]
+        detail = commas([*op.ready, *op.ruled_out])
+        session.coordinator.commit(
+            [Change(each, "handed_on", detail=printable(detail)) for each in (wider, *members)], now
+        )
+        session.coordinator.cycle()
     return tracking(session, lease.label)
 
 
