@@ -9,7 +9,7 @@ from gpucoord.node_programs.common.host import BARE_PYTHON
 from gpucoord.node_programs.loader import PACKAGE
 
 # These start often, so a node keeps their compiled code.
-CACHED_ON_NODES = ("supervisor", "job_rpc", "travel_rpc", "entry")
+CACHED_ON_NODES = ("supervisor", "member_gate", "job_rpc", "travel_rpc", "entry")
 # A shell's start-up file may read the script before Python does. If that file has started another shell, this line
 # ends that shell before it runs the rest as commands. If the file has read only this line, Python notices that the
 # line is missing, and does not wait for the lost bytes.
@@ -20,14 +20,13 @@ _RPC = f"{_BASE} common.wire jobs.recipes"
 _TMUX = "common.job_environment jobs.inheritance jobs.starting.tmux jobs.starting.tmux_server jobs.unix_groups"
 _START = f"{_BASE} {_TMUX} jobs.lease_watch jobs.starting.supervisor_start jobs.sweep_grid jobs.starting.warm_start"
 _GATE = f"""
-    gate.main {_START} common.coordinator_marker common.wire jobs.preflight jobs.recipes gate.recovery
+    gate.main {_START} common.coordinator_marker common.wire jobs.preflight jobs.recipes gate.recovery common.commands
     gate.trespass_notice common.public_text common.terms jobs.visible_gpus
 """
 _CHECKS = f"{_RPC} common.job_environment jobs.command_check jobs.inheritance jobs.ports jobs.sweep_grid"
 _JOB = f"{_CHECKS} jobs.joblog"
 _LISTING = """
-    project.code_rule project.digests project.git project.listing project.store project.writing common.meanwhile
-    jobs.preflight
+    project.code_rule project.digests project.git project.listing project.store project.writing common.commands
 """
 _PLACE = "project.git_checkout project.travel.place project.travel.run_times project.users"
 _COPY = "project.code_copy project.mirror"
@@ -54,13 +53,13 @@ PROGRAMS = {
         supervisor.output_watch supervisor.window_files jobs.disks supervisor.fork_server jobs.starting.warm_start
         supervisor.launch supervisor.shell_syntax supervisor.shells {_JOB} jobs.unix_groups {_CONTAINERS}
         supervisor.job_folder project.freezing project.provenance project.workspace {_LISTING} {_PLACE} {_COPY}
-        jobs.slurm_notation
+        jobs.slurm_notation jobs.preflight
     """,
     "job_rpc": f"user.job_rpc {_STAGE} {_JOB} jobs.starting.tmux_server project.provenance",
     "travel_rpc": f"user.travel_rpc {_STAGE} {_PLACE} {_CHECKS} project.travel.results",
     "cleaning": f"user.cleaning {_RPC} {_TMUX} {_LISTING} {_COPY} project.users",
     "entry": f"""
-        entry.main entry.commands entry.relay entry.ssh_session entry.sshd entry.vscode entry.window
+        entry.main entry.commands entry.relay entry.ssh_session entry.sshd entry.vscode entry.window common.commands
         supervisor.ending.activity supervisor.child supervisor.ending.kill_tree supervisor.launch
         supervisor.shell_syntax supervisor.shells {_BASE} common.wire common.job_environment jobs.command_check
         jobs.inheritance jobs.joblog jobs.ports jobs.preflight jobs.sweep_grid jobs.unix_groups supervisor.host_limits

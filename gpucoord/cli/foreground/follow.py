@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from gpucoord.api import operations as ops
 from gpucoord.cli.failure_advice import tell_owner
@@ -35,6 +34,7 @@ from gpucoord.node_programs.common import wire
 from gpucoord.ssh.login import NodeLost
 from gpucoord.text import describe
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpucoord.node_programs.common.json_types import ExitRecord
 

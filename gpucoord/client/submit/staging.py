@@ -12,8 +12,8 @@ from functools import cached_property
 
 from gpucoord.client.submit.job import Job
 from gpucoord.common.errors import BadRequest, GpuError
+from gpucoord.common.meanwhile import meanwhile
 from gpucoord.common.strings import commas
-from gpucoord.node_programs.common.meanwhile import meanwhile
 from gpucoord.node_programs.project.listing import MARKER
 from gpucoord.node_programs.user.staging import stage
 from gpucoord.ssh.login import LoginNeeded, can_prompt

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from gpucoord.client.travel.fetched_record import FetchedRecord
 from gpucoord.common.errors import BadRequest
+from gpucoord.common.meanwhile import meanwhile
 from gpucoord.common.strings import commas, count, printable
 from gpucoord.common.units import format_bytes, format_size
 from gpucoord.node_programs.common import host
-from gpucoord.node_programs.common.meanwhile import meanwhile
 from gpucoord.node_programs.project import code_rule, freezing, git, listing
 from gpucoord.node_programs.project.digests import Digests, hash_of
 from gpucoord.node_programs.project.listing import MARKER, Project

@@ -44,6 +44,7 @@ from gpucoord.node_programs.common.json_types import Any
 MAIN = "main"
 WITHOUT_TMUX = "without-tmux"  # it sorts last, so whoever looks for the tmux session meets the other windows first
 GPU_SCRIPTS, OVER_RAM = "gpus", "over-ram"
+RUN_NAME = r"[0-9a-f]{32}\..+\.[0-9]+"
 WRITTEN = "written.json"
 RESTORING_S = 3
 MOST_SIGNAL = 64
@@ -323,3 +324,10 @@ class Run:
     def wake_supervisors(self) -> None:
         for connection in filter(None, map(self.connect, self.live_windows())):
             connection.close()
+
+
+def all_runs() -> list[Run]:
+    """Return the runs in this home, also those of other nodes that share it."""
+    folder = os.path.join(host.state_dir(), "runs")
+    entries = list(os.scandir(folder)) if os.path.isdir(folder) else []
+    return [Run(each.path) for each in entries if re.fullmatch(RUN_NAME, each.name) and each.is_dir()]

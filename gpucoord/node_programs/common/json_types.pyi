@@ -5,10 +5,9 @@ A supervisor, its gate and a client may each be of a different release, so never
 
 from typing import Any as Any  # with `as`, node programs can import a name from here
 from typing import BinaryIO as BinaryIO
-from typing import Literal, NotRequired, TypedDict, TypeVar, final
+from typing import Literal, NotRequired, TypedDict, final
 from typing import NoReturn as NoReturn
 
-Result = TypeVar("Result")
 Outcome = Literal["running", "unstarted", "exited", "stopped", "preempted", "requeued", "timed_out", "lost", "broken"]
 Fault = Literal["node", "job"]  # whether no job could start on the node, or only this job could not
 Cause = Literal[  # as in `model.failure`

@@ -1,12 +1,11 @@
 """What a gate tells a coordinator whose ledger is a copy, and so may lack the newest changes."""
 
 import contextlib
-import glob
 import json
 import os
 import time
 
-from gpucoord.node_programs.common import files, host, terms
+from gpucoord.node_programs.common import files, terms
 from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.common.json_types import Any, FoundNotes, RecentRun, Report, WaitingJob
 from gpucoord.node_programs.jobs.lease_watch import SessionWatch
@@ -19,9 +18,12 @@ def recent_runs(node: str, seconds: float, page: int, ends_starts: bool) -> list
 
     With `ends_starts`, such a run can no longer start. An earlier coordinator may have ordered it a moment ago.
     """
-    paths = sorted(glob.glob(os.path.join(glob.escape(host.state_dir()), "runs", f"*.{node}.*", "lease.json")))
-    runs = [(Run(os.path.dirname(path)), os.path.getmtime(path)) for path in paths]
-    recent = [run for run, began in runs if run.key[1] == node and (began >= time.time() - seconds or not run.is_over)]
+    runs, since = (
+        [run for run in files.all_runs() if run.key[1] == node and run.has("lease.json")],
+        time.time() - seconds,
+    )
+    recent = [run for run in runs if os.path.getmtime(run.path("lease.json")) >= since or not run.is_over]
+    recent.sort(key=lambda run: run.directory)
     return [_describe(run, ends_starts) for run in recent[page * RUNS_PER_PAGE : (page + 1) * RUNS_PER_PAGE]]
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-import select
-import signal
 import socket
 import time
+
+from gpucoord.node_programs.common.commands import output_of
 
 AT_ONCE_S = 1.0  # a job that starts this soon has not waited
 TIMEOUT_S = 3
@@ -43,24 +43,3 @@ def _code_in_git(directory: str) -> list[str]:
     listing = output_of(words, TIMEOUT_S)
     entries = os.fsdecode(listing).split("\0")[:-1]  # each entry is a letter (? for untracked), a space and a path
     return [entry[2:] for entry in entries if entry[0] != "?" or entry.endswith(CODE)]
-
-
-def output_of(words: list[str], timeout_s: float, env: dict[str, str] | None = None) -> bytes:
-    """Run a command and return what it prints in time. `subprocess` takes as long to import as git takes to run."""
-    ours, theirs = os.pipe()
-    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 2)]
-    actions = [(os.POSIX_SPAWN_DUP2, theirs, 1), *quiet]
-    with open(ours, "rb", buffering=0) as pipe:
-        try:
-            pid = os.posix_spawnp(words[0], words, env or os.environ, file_actions=actions)
-        except OSError:
-            return b""
-        finally:
-            os.close(theirs)
-        output, deadline = bytearray(), time.monotonic() + timeout_s
-        while select.select([pipe], [], [], max(0, deadline - time.monotonic()))[0] and (chunk := pipe.read(65536)):
-            output += chunk
-    os.kill(pid, signal.SIGKILL)
-    if time.monotonic() < deadline:  # a process stuck in the GPU driver may never end; if it does, it is reaped later
-        os.waitpid(pid, 0)
-    return bytes(output)

@@ -5,7 +5,7 @@ import os
 
 from gpucoord.node_programs.common.json_types import CodeMode, JobCode
 from gpucoord.node_programs.project import code_rule, git, store
-from gpucoord.node_programs.project.digests import Changed, Digests
+from gpucoord.node_programs.project.digests import Changed, Digests, hash_of
 from gpucoord.node_programs.project.listing import Project
 from gpucoord.node_programs.project.store import Store
 
@@ -19,7 +19,7 @@ class CannotFreeze(Exception):
 
 def freeze(directory: str, command: list[str], mode: CodeMode, copy: str, dry_run: bool = False) -> JobCode:
     """Return what the job file says of its code. For a `live` job, record only the commit and the diff."""
-    project = Project(directory)
+    project = Project(directory, while_git_runs=lambda: hash_of([]))  # The first hash loads a large library.
     kept, status = Store.of(project.root), project.status
     paths = project.find_code(command) if status or mode != "live" else set()
     version, digests = (None, {}) if mode == "live" else _store_version(project.root, paths, kept, dry_run)

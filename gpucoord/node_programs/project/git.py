@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
-from gpucoord.node_programs.jobs.preflight import output_of
+from gpucoord.node_programs.common import commands
 
 TIMEOUT_S = 20
 LONGEST_DIFF = 4 * 2**20
@@ -36,16 +36,27 @@ class Status:
                     self.deleted.append(self.changed[-1])
 
 
-def status(root: str, with_untracked: bool = True) -> Status | None:
+def status(root: str) -> Status | None:
     """Return None if git is not installed, or cannot read the repository."""
+    return start_status(root)()
+
+
+def start_status(root: str, with_untracked: bool = True) -> Callable[[], Status | None]:
+    """Start git, and return a function that waits for its answer."""
     untracked = "--untracked-files=" + ("normal" if with_untracked else "no")
     flags = ("--porcelain=v2", "-z", "--branch", untracked, "--ignore-submodules=untracked")
-    entries = names(root, "-c", "status.renames=false", "-c", "status.aheadBehind=false", "status", *flags)
-    return Status(entries) if entries else None
+    answer = _start(root, "-c", "status.renames=false", "-c", "status.aheadBehind=false", "status", *flags)
+    return lambda: Status(entries) if (entries := _split(answer())) else None
+
+
+def start_index(root: str) -> Callable[[], list[str]]:
+    """Start git, and return a function that waits for the mode, hash and path of each tracked file."""
+    answer = _start(root, "ls-files", "-z", "--stage")
+    return lambda: _split(answer())
 
 
 def read(root: str, *words: str) -> bytes:
-    return output_of(["git", "-C", root, *words], TIMEOUT_S, _environment())
+    return _start(root, *words)()
 
 
 def line(root: str, *words: str) -> str:
@@ -53,7 +64,7 @@ def line(root: str, *words: str) -> str:
 
 
 def names(root: str, *words: str) -> list[str]:
-    return os.fsdecode(read(root, *words)).split("\0")[:-1]
+    return _split(read(root, *words))
 
 
 def run(root: str, *words: str, given: bytes = b"", env: dict[str, str] | None = None) -> tuple[bytes, str | None]:
@@ -75,7 +86,7 @@ def as_input(paths: Iterable[str]) -> bytes:
 
 def ignored_among(root: str, paths: Collection[str]) -> set[str]:
     output = run(root, "check-ignore", "-z", "--stdin", given=as_input(paths))[0] if paths else b""
-    return set(os.fsdecode(output).split("\0")[:-1])
+    return set(_split(output))
 
 
 def origin(root: str) -> str | None:
@@ -119,6 +130,14 @@ def _diff_of_new_file(root: str, path: str) -> bytes:
 def _quoted(path: str) -> str:
     escaped = re.sub(r'[\x00-\x1f"\\]', lambda found: f"\\{ord(found[0]):03o}", path)
     return f'"{escaped}"' if escaped != path or " " in path else path
+
+
+def _start(root: str, *words: str) -> Callable[[], bytes]:
+    return commands.start(["git", "-C", root, *words], TIMEOUT_S, _environment())
+
+
+def _split(output: bytes) -> list[str]:
+    return os.fsdecode(output).split("\0")[:-1]
 
 
 def _environment() -> dict[str, str]:

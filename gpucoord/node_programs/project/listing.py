@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from gpucoord.node_programs.common.meanwhile import meanwhile
 from gpucoord.node_programs.project import code_rule, git
 
 OWN_FOLDER = ".gpu"
@@ -21,12 +20,11 @@ SUBMODULE, LINK, EXECUTABLE = "160000", "120000", "100755"
 class Project:
     """The git working tree that `directory` is in, or else the directory itself. Paths are relative to `root`."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, while_git_runs: Callable[[], object] = lambda: None) -> None:
         self.directory = os.path.realpath(directory)
         top = top_of_repository(self.directory)
         self.root = top or self.directory
-        index = meanwhile(lambda: _index_of(top) if top else [])
-        self.status = git.status(top) if top else None
+        self.status, index = _ask_git(top, while_git_runs) if top else (None, [])
         self.unreadable_repository = top if top and not self.status else None
         self.tracked: list[str] = []
         self.untracked: list[str] = []
@@ -34,7 +32,7 @@ class Project:
         self.submodules: dict[str, str] = {}  # the commit of each
         self._scripts: set[str] = set()
         if self.status:
-            self._list_repository("", self.status, index())
+            self._list_repository("", self.status, index)
         if not self.status or self._is_in_ignored_folder():
             self.root, self.status = self.directory, None
             self.tracked, self.untracked, self.untracked_folders, self._scripts = [], [], [], set()
@@ -104,9 +102,9 @@ class Project:
 
     def _list_inner_repository(self, folder: str) -> None:
         full = os.path.join(self.root, folder)
-        status = git.status(full) if os.path.exists(full + ".git") else None
+        status, index = _ask_git(full) if os.path.exists(full + ".git") else (None, [])
         if status:
-            self._list_repository(folder, status, _index_of(full))
+            self._list_repository(folder, status, index)
         if status and status.commit:
             self.submodules[folder.rstrip("/")] = status.commit
 
@@ -162,8 +160,10 @@ def _search_for_code(root: str, folder: str, most: int) -> Iterator[str]:
             return
 
 
-def _index_of(repository: str) -> list[str]:
-    return git.names(repository, "ls-files", "-z", "--stage")
+def _ask_git(repository: str, meanwhile: Callable[[], object] = lambda: None) -> tuple[git.Status | None, list[str]]:
+    status, index = git.start_status(repository), git.start_index(repository)
+    meanwhile()
+    return status(), index()
 
 
 def _entries(root: str, folder: str) -> Iterator[str]:

@@ -10,7 +10,6 @@ from functools import partial
 
 from gpucoord.node_programs.common.files import Run
 from gpucoord.node_programs.common.json_types import JobFile, Version
-from gpucoord.node_programs.common.meanwhile import meanwhile
 from gpucoord.node_programs.project import code_rule, git, git_checkout, users, writing
 from gpucoord.node_programs.project.code_copy import (
     SEARCHES_FOLDERS,
@@ -122,7 +121,7 @@ class Workspace:
 
     def _enter_directory(self, version: Version) -> None:
         digests = Digests(self._real, self._store.path("digests.json"), may_be_remote=True)
-        status = meanwhile(lambda: git.status(self._real, with_untracked=False) if self._code["commit"] else None)
+        status = git.start_status(self._real, with_untracked=False) if self._code["commit"] else lambda: None
         written, now = self._compare(version, digests), status()
         taken_away = self._data_taken_away(now) - version["code"].keys() if now else set()
         has_moved = bool(now and now.commit != self._code["commit"])

@@ -16,7 +16,7 @@ import time
 
 from gpucoord.node_programs.common import host, procs
 from gpucoord.node_programs.common.files import MAIN
-from gpucoord.node_programs.jobs import unix_groups
+from gpucoord.node_programs.jobs import recipes, unix_groups
 from gpucoord.node_programs.jobs.starting import warm_start
 from gpucoord.node_programs.supervisor.ending.failure import CGROUP_V2
 
@@ -61,8 +61,14 @@ def _detach(listener: socket.socket) -> None:
     procs.name_this_process(procs.FORK_SERVER)
     procs.set_command_line([procs.FORK_SERVER, sys.argv[0]])
     listener.listen(64)  # Only now, because a caller takes the process that did this for the server.
-    os.get_exec_path()  # This imports `warnings`, which each job would otherwise do just before its command.
+    _do_what_each_job_would()
     gc.freeze()  # a collection in a child would copy every page that it shares with the server
+
+
+def _do_what_each_job_would() -> None:
+    """Make the calls that are slow only the first time."""
+    os.get_exec_path()  # This imports `warnings`.
+    recipes.is_secret("A_KEY", "a value")  # This compiles every pattern for secrets.
 
 
 def _serve(listener: socket.socket, tmux_identity: str) -> socket.socket:

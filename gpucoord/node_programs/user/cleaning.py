@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -49,7 +48,7 @@ def clean(node: str, others: list[str], live: list[str], user: str | None, older
             delete = shutil.rmtree if os.path.isdir(path) else files.remove
             delete(path)
 
-    for run in _runs():
+    for run in files.all_runs():
         lease = run.lease()
         label = str(lease.get("id", ""))
         is_ours = run.key[1] not in others and _is_users(lease, user) and label.partition(".")[0] not in live
@@ -89,11 +88,6 @@ def _has_ended(run: Run, node: str) -> bool:
     if run.key[1] == node:
         return not run.live_windows()
     return all(run.has(f"{window}.exit") for window in run.windows())
-
-
-def _runs() -> Iterator[Run]:
-    paths = _paths(_folder("runs"))
-    return (Run(path) for path in paths if re.search(r"/[0-9a-f]{32}\..+\.\d+$", path) and os.path.isdir(path))
 
 
 def _newest(folder: str) -> float:

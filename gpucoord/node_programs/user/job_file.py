@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 
 from gpucoord.node_programs.common import files, host
 from gpucoord.node_programs.common.job_environment import OF_THE_MACHINE, OF_THE_TERMINAL
@@ -189,6 +188,8 @@ def _before_login() -> dict[str, str]:
 
 
 def login_environment(start: dict[str, str] | None = None) -> dict[str, str]:
+    import subprocess  # imported here, because most jobs bring their own environment
+
     shell, marker = host.login_shell(), "GPUCOORD-ENVIRONMENT"
     question = f"echo {marker}; exec env -0"
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):

@@ -1,16 +1,14 @@
 """The verbs that a client runs on a node as the user, such as writing a job file or reading a log."""
 
+import _thread
 import contextlib
-import glob
 import json
 import os
 import select
 import socket
-import subprocess
-import threading
 import time
 
-from gpucoord.node_programs.common import files, host, json_types, procs, wire
+from gpucoord.node_programs.common import commands, files, json_types, procs, wire
 from gpucoord.node_programs.common.files import MAIN, Run
 from gpucoord.node_programs.common.json_types import Any
 from gpucoord.node_programs.jobs import joblog, ports
@@ -18,6 +16,8 @@ from gpucoord.node_programs.jobs.joblog import LogReader
 from gpucoord.node_programs.jobs.starting import tmux_server
 from gpucoord.node_programs.project import provenance
 from gpucoord.node_programs.user.staging import stage
+
+TMUX_ANSWER_S = 20
 
 
 def discard(token: str, node: str) -> json_types.Done:
@@ -32,8 +32,7 @@ def interrupt(token: str, node: str, attempt: int, signal: int) -> json_types.Do
 
 def find(node: str, lease: str | None) -> json_types.LoggedRuns:
     """Return the runs of a lease that have a log, or those of all leases. This works without a coordinator."""
-    logs = glob.glob(os.path.join(glob.escape(host.state_dir()), "runs", "*", f"{MAIN}.log"))
-    runs = [(run, run.lease()) for run in map(Run, map(os.path.dirname, logs))]
+    runs = [(run, run.lease()) for run in files.all_runs() if run.has(f"{MAIN}.log")]
     return {"runs": [_describe(run, record) for run, record in runs if record and lease in (None, str(record["id"]))]}
 
 
@@ -62,7 +61,7 @@ def locate(token: str, node: str, attempt: int) -> json_types.TmuxSession:
         if server and (path := tmux_server.socket_of(int(server), first_path)):
             tmux = tmux_server.program_of(int(server))
             question = [tmux, "-S", path, "list-sessions", "-F", "#{session_id}"]
-            if f"${number}" in subprocess.run(question, capture_output=True, text=True).stdout.splitlines():
+            if f"${number}" in commands.output_of(question, TMUX_ANSWER_S).decode().splitlines():
                 return {"tmux": tmux, "socket": path, "server": server, "session": f"${number}"}
     return {}
 
@@ -130,7 +129,7 @@ def output(
         with contextlib.suppress(OSError):
             connection.sendall(wire.frame(wire.FOLLOW, b"drive" if drive else b""))
     wire.send(params=run.read("params.json"), confirms_input=run.window(window).get("confirms_input"))
-    threading.Thread(target=_forward_input, args=(connection,), daemon=True).start()
+    _thread.start_new_thread(_forward_input, (connection,))
     has_told_of_leftovers = not drive
     while True:
         goes_on = follow and (run.is_live(window) or (run.restore_files() and run.is_live(window)))
@@ -158,8 +157,9 @@ def only_logs(node: str, tokens: list[str], last_lines: int | None) -> None:
 
     For any other lease, send only a NEXT_LOG frame that holds null.
     """
-    runs = map(Run, glob.glob(os.path.join(glob.escape(host.state_dir()), "runs", f"*.{node}.*")))
-    restarted = {os.path.basename(run.directory)[:32] for run in runs if not run.directory.endswith(".1")}
+    restarted = {
+        token for token, its_node, attempt in (run.key for run in files.all_runs()) if its_node == node and attempt != 1
+    }
     wire.send()
     for token in tokens:
         run, log = Run.of(token, node, 1), None

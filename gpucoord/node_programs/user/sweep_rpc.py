@@ -16,8 +16,8 @@ def facts(node: str, token: str, members: list[list[int]], only_own_runs: bool) 
             with contextlib.suppress(OSError, ValueError):
                 found["grid"] = (files.read_job(path) or {}).get("sweep")
     numbers = {sweep_grid.token_of(token, number): str(number) for each in members for number in range(*each)}
-    for run in map(files.Run, _paths_in("runs")):
-        with contextlib.suppress(OSError, ValueError):  # Not every entry is a run's folder.
+    for run in files.all_runs():
+        with contextlib.suppress(OSError, ValueError):
             member_token, ran_on, _ = run.key
             if member_token not in numbers or (only_own_runs and ran_on != node):
                 continue

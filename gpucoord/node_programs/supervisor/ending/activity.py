@@ -6,8 +6,7 @@ import re
 import termios
 import time
 
-from gpucoord.node_programs.common import procs
-from gpucoord.node_programs.jobs import preflight
+from gpucoord.node_programs.common import commands, procs
 from gpucoord.node_programs.supervisor.child import Child
 
 BUSY_CORES, BUSY_BYTES_A_SECOND = 0.1, 100_000  # a monitor that polls stays below both
@@ -61,7 +60,7 @@ class Leftovers:
         if not self.processes or time.monotonic() - self._driver_asked_at < DRIVER_EVERY_S:
             return False
         self._driver_asked_at = time.monotonic()
-        listing = preflight.output_of(["nvidia-smi", "-q", "-x"], DRIVER_TIMEOUT_S)
+        listing = commands.output_of(["nvidia-smi", "-q", "-x"], DRIVER_TIMEOUT_S)
         if time.monotonic() - self._driver_asked_at >= DRIVER_TIMEOUT_S:
             return True
         parents = {stat.pid: stat.parent for stat in self.processes}

@@ -1,9 +1,15 @@
 """Runs a function beside the caller. `concurrent.futures` takes longer to import than these functions take to run."""
 
+from __future__ import annotations
+
 import _thread
 from collections.abc import Callable
 
-from gpucoord.node_programs.common.json_types import Result
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    Result = TypeVar("Result")
 
 
 def meanwhile(work: Callable[[], Result]) -> Callable[[], Result]:
