@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import shlex
+import socket
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,17 @@ with warnings.catch_warnings(action="ignore"):  # cryptography's deprecations ar
     import asyncssh
 
 NOT_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
+
+
+class _Client(asyncssh.SSHClient):
+    def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
+        self._socket: socket.socket | None = conn.get_extra_info("socket")
+
+    def debug_msg_received(self, msg: str, lang: str, always_display: bool) -> None:
+        """After this message, sshd sends nothing until it has an acknowledgement, which Linux delays by 40 ms."""
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
 
 async def connect(
@@ -29,6 +41,7 @@ async def connect(
             return await asyncssh.connect(
                 target.get("hostname"),
                 int(target.get("port")),
+                client_factory=_Client,
                 config=None,
                 keepalive_interval=timeout / 5,
                 keepalive_count_max=3,
