@@ -29,7 +29,7 @@ _LISTING = """
     project.code_rule project.digests project.git project.listing project.store project.writing common.commands
 """
 _PLACE = "project.git_checkout project.travel.place project.travel.run_times project.users"
-_COPY = "project.code_copy project.mirror"
+_COPY = "project.code_copy project.mirror project.origins"
 _CONTAINERS = "containers.command containers.engines containers.monitors containers.running containers.stopping"
 _STAGE = f"containers.engines jobs.disks user.job_file user.staging user.staging_again project.freezing {_LISTING}"
 _STEPS = """
@@ -56,7 +56,7 @@ PROGRAMS = {
         jobs.slurm_notation jobs.preflight
     """,
     "job_rpc": f"user.job_rpc {_STAGE} {_JOB} jobs.starting.tmux_server project.provenance",
-    "travel_rpc": f"user.travel_rpc {_STAGE} {_PLACE} {_CHECKS} project.travel.results",
+    "travel_rpc": f"user.travel_rpc {_STAGE} {_PLACE} {_CHECKS} project.travel.results project.origins",
     "cleaning": f"user.cleaning {_RPC} {_TMUX} {_LISTING} {_COPY} project.users",
     "entry": f"""
         entry.main entry.commands entry.relay entry.ssh_session entry.sshd entry.vscode entry.window common.commands

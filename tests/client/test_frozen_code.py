@@ -50,14 +50,16 @@ def test_each_waiting_job_runs_its_own_code_and_the_last_runs_in_place(repo):
     assert "because config.yaml, exp/main.py, lib.py had changed" in " ".join(repo.gpu("show", first).stdout.split())
 
 
-def test_code_that_walks_the_project_finds_a_large_data_folder(repo):
-    write(repo.project, {f"data/images/{number}.jpg": "" for number in range(3500)})
+def test_code_or_a_command_that_searches_the_project_finds_a_large_data_folder(repo):
+    write(repo.project, {f"data/images/{number}.jpg": "" for number in range(3499)})
+    write(repo.project, {"data/cloned/.git/HEAD": "", "data/cloned/last.jpg": "", "data/env/pyvenv.cfg": ""})
+    finds = repo.detach("run", "--snapshot", "sh", "-c", "find . -name '*.jpg' | wc -l")
     count = "import os; print(sum(name.endswith('.jpg') for _, _, names in os.walk('.') for name in names))"
     write(repo.project, {"count.py": count})
     lease = repo.detach("run", "--snapshot", "python", "count.py")
     repo.finish()
-    assert output(repo, lease) == "3500\n"
-    assert len(os.listdir(repo.project / "data/images")) == 3500
+    assert [output(repo, each) for each in (finds, lease)] == ["3500\n"] * 2
+    assert len(os.listdir(repo.project / "data/images")) == 3499
 
 
 def test_a_change_of_branch_changes_neither_the_commit_nor_the_tracked_files(repo):

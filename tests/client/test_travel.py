@@ -94,6 +94,22 @@ def test_jobs_with_different_code_wait_and_run_side_by_side_and_each_fetches_its
     assert (laptop.project / "lib.py").read_text() == "LR = 3 "
 
 
+def test_a_sweep_in_a_copy_and_a_job_in_the_place_fetch_neither_older_results_nor_each_others(laptop):
+    laptop.gpu("wait", shell(laptop, "echo old > old.out; echo old > moved.out", "-d").stdout.strip())
+    waits = "touch ~/began; until [ -e ~/%s ]; do sleep 0.15; done"
+    script = f"{waits % 'write'}; echo beside > ~/new; mv ~/new beside.out; {UNTIL_GO}; echo late > both.out"
+    beside = shell(laptop, script, "-d").stdout.strip()
+    eventually((laptop.home / "began").exists)
+    write(laptop.project, {"lib.py": "LR = 2"})
+    member = "touch ~/write; until [ -e beside.out ]; do sleep 0.15; done; : > out.$GPU_ARRAY_INDEX > both.out"
+    shell(laptop, f"{member}; mv moved.out renamed.out || true", "--array", "0-1")
+    assert sorted(path.name for path in laptop.project.glob("*out*")) == ["both.out", "out.0", "out.1", "renamed.out"]
+    (laptop.home / "go").touch()
+    laptop.gpu("wait", beside)
+    fetched = laptop.json("fetch", beside, "--to", str(laptop.root / "other"))
+    assert sorted(fetched["files"]) == ["beside.out", "both.out"]
+
+
 def test_fetch_works_while_the_job_runs_and_keeps_both_of_a_file_that_i_changed(laptop):
     lease = shell(laptop, f"echo 1 > loss; echo job > table.csv; {UNTIL_GO}; echo 2 >> loss", "-d").stdout.strip()
     eventually(lambda: (place(laptop) / "table.csv").read_text() == "job\n")

@@ -189,6 +189,20 @@ class MirroredFile(TypedDict):
     mtime: int
     is_late: bool  # whether somebody else made it while the job ran
 
+class RestingFolder(TypedDict):
+    stamps: list[str]  # of the folder in the copy, and of the real one
+    inner: list[str]  # the names of its folders
+    record: str  # the name of the file that has its part of `linked`
+
+# A file was made in a copy, was met in the real directory while a copy was in use, or was only linked.
+Sighting = Literal["made", "met", "linked"]
+
+class FileOrigin(TypedDict):
+    stamp: str
+    changed_ns: int
+    made_in: NotRequired[str]  # the name of a copy
+    met_by: list[str]
+
 class MirrorState(TypedDict):
     label: str  # the lease that made the copy
     began_ns: int
@@ -198,6 +212,7 @@ class MirrorState(TypedDict):
     edited: list[str]  # the real files that were changed before the copy was made
     hidden: list[str]
     linked: dict[str, MirroredFile]
+    resting: dict[str, RestingFolder]  # the large folders in which neither side has added or removed anything
     made: list[str]  # the real folders that go when the job removes them, if they are empty
     missing: list[str]  # the linked files that the last pass did not find in the copy
     rewritten: list[str]  # the code files that the job has changed

@@ -1,7 +1,7 @@
 """The copy of a project that a job runs in, when the real directory no longer has the code that was submitted.
 
 ROOT/.gpu/NAME/          It is inside the project, so that it is on the same disk, and the same nodes see it.
-    state.json           What `Mirror` has linked.
+    state.json           What `Mirror` has linked. The files resting-*.json have the rest of that.
     lock, user-*         The ranks of a job and the members of a sweep share one copy. The last one removes it.
     up/PARENT/PROJECT/   The copy. The two folders above it are mirrored too, so that ../data leads to the real data.
 """
@@ -13,16 +13,20 @@ from collections.abc import Callable, Collection
 from itertools import islice
 
 from gpucoord.node_programs.common import files, host
-from gpucoord.node_programs.common.json_types import MirrorState
+from gpucoord.node_programs.common.json_types import MirrorState, Sighting
 from gpucoord.node_programs.project import listing
 from gpucoord.node_programs.project.listing import OWN_FOLDER
 from gpucoord.node_programs.project.mirror import NOT_MIRRORED, Mirror, stamp
+from gpucoord.node_programs.project.origins import Origins
 from gpucoord.node_programs.project.users import Users
 
 SMALL_FOLDER, MOST_MIRRORED = 1000, 3000  # entries in one folder without code, and in all; each pass looks at them
-MOST_IF_SEARCHED = 50_000  # This replaces both limits if the code searches folders, which is worth a slower start.
-# These calls search or remove a tree of folders, and stop at a link.
-SEARCHES_FOLDERS = rb"\b(walk|rglob|rmtree)\(|\.glob\([^)\n]*\*\*|(?m:(^|[;|(`])\s*find\s)"
+# These calls, patterns and programs search, pack or remove a tree of folders, and stop at a link.
+SEARCHES_FOLDERS = (
+    rb"""\b(f?walk|rglob|rmtree|make_archive)[(,]|\bimport[\w, ]* (walk|tarfile)\b|["'/ ]\*\*/|glob\([^)\n]*\*\*"""
+    rb"""|(?m:(^|[;|&(`"']|\b(then|do)\b)[ \t]*"""
+    rb"""((find|du|rsync|tar)["' ]|(rm|cp|grep|zip|ls)( -\w+)* -[a-zA-Z]*[rRa]))"""
+)
 MOST_NEIGHBOURS = 5000  # in each folder above the project
 
 
@@ -101,6 +105,7 @@ class CodeCopy:
             "edited": [os.path.join(self._inner, path) for path in edited],
             "hidden": [os.path.join(self._inner, path) for path in hidden],
             "linked": {},
+            "resting": {},
             "made": [path.rstrip("/") for path in two_way],
             "missing": [],
             "rewritten": [],
@@ -124,11 +129,17 @@ class CodeCopy:
         if state is None:
             return None, []
         before = json.dumps(state)
-        mirror = Mirror(self._top, self._real_top, state, label or state["label"], is_last)
+        is_place = os.path.exists(os.path.join(self._root, OWN_FOLDER, "sent.json"))  # Only its results are fetched.
+        note = self._note_origins if is_place else None
+        mirror = Mirror(self._top, self._real_top, state, label or state["label"], is_last, note)
         mirror.run()
         if json.dumps(state) != before:
             self._save(state)
         return state, mirror.failures
+
+    def _note_origins(self, folder: str, seen: list[tuple[str, os.stat_result, Sighting]]) -> None:
+        inner = self.in_project(folder)
+        Origins(self._root).note(os.path.basename(self.folder), "" if inner == "." else inner, seen)
 
     def _state(self) -> MirrorState | None:
         state: MirrorState | None = files.read_json(os.path.join(self.folder, "state.json"))
@@ -138,23 +149,22 @@ class CodeCopy:
         files.write(os.path.join(self.folder, "state.json"), json.dumps(state))
 
 
-def add_small_folders(copy: str, real: str, coming: Collection[str], is_searched: bool = False) -> list[str]:
+def add_folders(copy: str, real: str, coming: Collection[str], is_searched: bool = False) -> list[str]:
     """Give a copy that has only its code the real folders without code. Return those that must be links.
 
-    A link is quick, but `os.walk` does not enter it and `shutil.rmtree` refuses it. So only large folders are links.
-    `coming` are files that will be written into the copy, and whose folders must not be links.
+    A link is quick, but `os.walk` does not enter it and `shutil.rmtree` refuses it. So only large folders are links,
+    and only if the job does not search folders. `coming` are files that will be written into the copy, and whose
+    folders must not be links.
     """
     for path in coming:
         os.makedirs(os.path.dirname(os.path.join(copy, path)), exist_ok=True)
-    contents = {}
-    largest, room = (MOST_IF_SEARCHED, MOST_IF_SEARCHED) if is_searched else (SMALL_FOLDER, MOST_MIRRORED)
+    missing = []
     for folder, inner, _ in os.walk(copy):
-        with contextlib.suppress(OSError), os.scandir(os.path.join(real, folder[len(copy) + 1 :])) as entries:
-            for entry in entries:
-                path = os.path.join(folder[len(copy) + 1 :], entry.name)
-                if entry.is_dir() and entry.name not in inner and entry.name not in NOT_MIRRORED:
-                    contents[path] = None if entry.is_symlink() else _small_content(real, path, largest)
-    links = []
+        missing += [path for path in _folders_in(real, folder[len(copy) + 1 :]) if os.path.basename(path) not in inner]
+    if is_searched:
+        return _add_all(copy, real, missing)
+    contents = {path: _small_content(real, path) for path in missing}
+    links, room = [], MOST_MIRRORED
     for path, content in sorted(contents.items(), key=lambda item: len(item[1] or ())):
         if content is None or len(content) > room:
             links.append(path)
@@ -166,17 +176,38 @@ def add_small_folders(copy: str, real: str, coming: Collection[str], is_searched
     return links
 
 
+def _add_all(copy: str, real: str, folders: list[str]) -> list[str]:
+    links = []
+    for path in folders:
+        if not is_plain_data(real, path) or not os.access(os.path.join(real, path), os.R_OK | os.X_OK):
+            links.append(path)
+            continue
+        os.makedirs(os.path.join(copy, path), exist_ok=True)
+        if os.path.lexists(repository := os.path.join(real, path, ".git")):  # such as a dataset that was cloned
+            os.symlink(repository, os.path.join(copy, path, ".git"))
+        folders += _folders_in(real, path)
+    return links
+
+
+def _folders_in(root: str, folder: str) -> list[str]:
+    with contextlib.suppress(OSError), os.scandir(os.path.join(root, folder)) as entries:
+        return [os.path.join(folder, it.name) for it in entries if it.is_dir() and it.name not in NOT_MIRRORED]
+    return []
+
+
 def is_plain_data(real: str, folder: str) -> bool:
     """Whether a search in the real directory would enter the folder, and find something that a job wants there."""
     path = os.path.join(real, folder)
     return listing.is_listed(folder) and not (os.path.islink(path) or listing.is_environment(path))
 
 
-def _small_content(root: str, folder: str, largest: int) -> list[str] | None:
-    """Return the paths under a folder, or None if it is large, or has an environment or a repository."""
-    content = list(islice(listing.walk(root, f"{folder}/"), largest + 1))
+def _small_content(root: str, folder: str) -> list[str] | None:
+    """Return the paths under a folder, or None if it is a link, is large, or has an environment or a repository."""
+    if os.path.islink(os.path.join(root, folder)):
+        return None
+    content = list(islice(listing.walk(root, f"{folder}/"), SMALL_FOLDER + 1))
     folders = [os.path.join(root, path) for path in (f"{folder}/", *content) if path.endswith("/")]
-    if len(content) > largest or not listing.is_listed(folder):
+    if len(content) > SMALL_FOLDER or not listing.is_listed(folder):
         return None
     return None if any(listing.is_environment(each) or os.path.lexists(each + ".git") for each in folders) else content
 

@@ -2,14 +2,19 @@
 
 A large folder without code is a symbolic link to the real one. In the other folders, each data file is a hard link, so
 the job can write it, rename it or delete it as usual. Each pass links what is new on one side to the other side.
+
+A dataset can have millions of files. So a folder with many files *rests*: its links are recorded in a file of their
+own, and a pass looks only at the folder's times, until one side adds or removes something there.
 """
 
 import contextlib
+import json
 import os
 import stat
 from collections.abc import Callable
 
-from gpucoord.node_programs.common.json_types import MirrorState
+from gpucoord.node_programs.common import files
+from gpucoord.node_programs.common.json_types import MirrorState, Sighting
 from gpucoord.node_programs.project import writing
 from gpucoord.node_programs.project.listing import MARKER, OWN_FOLDER
 
@@ -17,6 +22,7 @@ from gpucoord.node_programs.project.listing import MARKER, OWN_FOLDER
 DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb")
 JOURNALS = ("-journal", "-wal", "-shm", ".wal")
 NOT_MIRRORED = (OWN_FOLDER, "__pycache__")
+FILES_TO_REST = 50
 
 
 def stamp(found: os.stat_result) -> str:
@@ -26,21 +32,77 @@ def stamp(found: os.stat_result) -> str:
 class Mirror:
     """One pass over the folder `copy`, which stands for the folder `real`. It changes `state`."""
 
-    def __init__(self, copy: str, real: str, state: MirrorState, label: str, is_last: bool = False) -> None:
+    def __init__(
+        self,
+        copy: str,
+        real: str,
+        state: MirrorState,
+        label: str,
+        is_last: bool,
+        note: Callable[[str, list[tuple[str, os.stat_result, Sighting]]], None] | None,
+    ) -> None:
+        """`note` is told of the real files whose change times the links may alter, one folder at a time."""
+        self._note, self._records = note, os.path.dirname(copy)
+        self._sightings: dict[str, list[tuple[str, os.stat_result, Sighting]]] = {}
         self._copy, self._real = os.path.join(copy, ""), os.path.join(real, "")
         self._state, self._label, self._is_last = state, label, is_last
         self._fixed, self._linked = state["fixed"], state["linked"]
         self._two_way, self._hidden = set(state["two_way"]), set(state["hidden"])
         self._seen: set[str] = set()
+        self._visited: set[str] = set()  # the folders of the copy
         self._is_first = not state["has_begun"]
         self.failures: list[OSError] = []
 
     def run(self) -> None:
         self._folder("")
+        for folder in self._state["resting"].keys() - self._visited:
+            self._wake(folder)  # The job has removed or renamed it.
         self._follow_deletions()
         self._state["has_begun"] = True
 
     def _folder(self, folder: str) -> None:
+        self._visited.add(folder)
+        resting = self._state["resting"].get(folder)
+        if resting and resting["stamps"] == [_times(top + folder) for top in (self._copy, self._real)]:
+            for name in resting["inner"]:
+                self._seen.add(folder + name)
+                self._try(self._entry, folder + name)
+            return
+        if resting:
+            self._wake(folder)
+        real = _lstat(self._real + folder) if self._is_first else None
+        self._compare(folder)
+        if real and folder and real.st_ctime_ns < self._state["began_ns"]:  # So any later change shows in its times.
+            self._try(lambda _: self._let_rest(folder, real), folder)
+        if self._note and (seen := self._sightings.pop(folder.rstrip("/"), None)):
+            with contextlib.suppress(OSError):  # Without the note, a fetch only brings a file too many.
+                self._note(folder, seen)
+
+    def _let_rest(self, folder: str, real: os.stat_result) -> None:
+        paths = [folder + name for name in os.listdir(self._copy + folder)]
+        linked = {path: self._linked[path] for path in paths if path in self._linked}
+        inner = [path[len(folder) :] for path in paths if f"{path}/" in self._two_way]
+        if len(linked) < FILES_TO_REST or len(linked) + len(inner) < len(paths) or self.failures:
+            return
+        record = f"resting-{len(self._state['resting'])}.json"
+        files.write(os.path.join(self._records, record), json.dumps(linked))
+        os.utime(self._copy + folder, ns=(real.st_atime_ns, min(real.st_mtime_ns, real.st_ctime_ns)))
+        stamps = [_times_of(os.stat(self._copy + folder)), _times_of(real)]
+        self._state["resting"][folder] = {"stamps": stamps, "inner": inner, "record": record}
+        for path in linked:
+            del self._linked[path]
+            self._seen.discard(path)
+
+    def _wake(self, folder: str) -> None:
+        record = self._state["resting"].pop(folder)["record"]
+        self._linked.update(files.read_json(os.path.join(self._records, record)) or {})
+
+    def _saw(self, path: str, real: os.stat_result, how: Sighting) -> None:
+        if self._note:
+            folder, name = os.path.split(path)
+            self._sightings.setdefault(folder, []).append((name, real, how))
+
+    def _compare(self, folder: str) -> None:
         with os.scandir(self._copy + folder) as listing:
             # A link to a folder that the job has renamed comes first, because a new folder may have its old name.
             entries = sorted(listing, key=lambda entry: not entry.is_symlink())
@@ -99,6 +161,8 @@ class Mirror:
         real = _lstat(self._real + link["path"])
         if real and _identity(real) == link["real"]:
             link["mtime"] = found.st_mtime_ns
+            if self._is_last:
+                self._saw(link["path"], real, "linked")
         elif link["path"] != path or (
             link["mtime"] != found.st_mtime_ns and found.st_nlink == 1 and not link["is_late"]
         ):
@@ -124,6 +188,7 @@ class Mirror:
         if is_replaced:
             os.replace(new, target)
         self._remember(path, path, ours, ours if stat.S_ISREG(ours.st_mode) else real, is_late=not self._is_first)
+        self._saw(path, real, "linked" if self._is_first else "met")
 
     def _put_out(self, path: str, found: os.stat_result) -> None:
         """Give a file that the job made its place in the real directory."""
@@ -154,6 +219,7 @@ class Mirror:
         if name != path:
             self._state["kept_both"][path] = name
         self._remember(path, name, found, real)
+        self._saw(name, real, "made")
 
     def _real_name(self, path: str) -> str:
         """A job replaces what it would have replaced in the real directory, but nothing that was changed meanwhile."""
@@ -221,6 +287,15 @@ class Mirror:
 def _identity(found: os.stat_result) -> str:
     """A file stays the same while it is written. A new link can get the inode of a link that was just removed."""
     return stamp(found) if stat.S_ISLNK(found.st_mode) else f"{stat.S_IFMT(found.st_mode)} {found.st_ino}"
+
+
+def _times(folder: str) -> str | None:
+    found = _lstat(folder)
+    return _times_of(found) if found else None
+
+
+def _times_of(found: os.stat_result) -> str:
+    return f"{found.st_ino} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
 def _lstat(path: str) -> os.stat_result | None:

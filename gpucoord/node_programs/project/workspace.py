@@ -14,7 +14,7 @@ from gpucoord.node_programs.project import code_rule, git, git_checkout, users, 
 from gpucoord.node_programs.project.code_copy import (
     SEARCHES_FOLDERS,
     CodeCopy,
-    add_small_folders,
+    add_folders,
     finish_abandoned,
     is_plain_data,
 )
@@ -46,7 +46,7 @@ class Workspace:
         self._busy, self._is_closed = _thread.allocate_lock(), False
         self._settings: dict[str, str | None] = {}  # the digest of each settings file at the start
         self.changed: list[str] = []  # the files that the real directory has in another version
-        self.unsearchable: list[str] = []  # the data folders that are links in the copy, although its code searches
+        self.unsearchable: list[str] = []  # the data folders that are links in the copy
         if self._code["mode"] == "live" and (latest := self._store.latest_job()):
             self._code = job["code"] = {
                 **latest,
@@ -63,7 +63,7 @@ class Workspace:
         except Changed:
             raise CodeIsGone from None
         if self._times:
-            run_times.begin(self._times)
+            run_times.begin(self._times, self._code["copy"] if self._copy else None)
 
     @property
     def copy(self) -> str | None:
@@ -181,9 +181,10 @@ class Workspace:
 
     def _fill(self, version: Version, paths: set[str], from_commit: Collection[str], folder: str) -> None:
         os.makedirs(os.path.join(folder, self._code["inner"]), exist_ok=True)
-        is_searched = False
+        typed = [*(self._job["command"] or ()), self._job["batch"]["script"] if "batch" in self._job else ""]
+        is_searched = bool(re.search(SEARCHES_FOLDERS, os.fsencode("\n".join([*typed, " ".join(typed)]))))
         for path, content in self._store.contents(version, sorted(paths)):
-            is_searched = is_searched or bool(re.search(SEARCHES_FOLDERS, content))
+            is_searched = is_searched or (not path.endswith(".toml") and bool(re.search(SEARCHES_FOLDERS, content)))
             digest, target = version["code"][path], os.path.join(folder, path)
             if digest[0] == "l" and not writing.stays_inside(path, digest[1:]):
                 outside = os.path.join(self._real, os.path.dirname(path), digest[1:])
@@ -194,8 +195,8 @@ class Workspace:
                 with contextlib.suppress(FileNotFoundError):  # With a new time, make and ninja would build again.
                     real = os.stat(os.path.join(self._real, path))
                     os.utime(target, ns=(real.st_atime_ns, real.st_mtime_ns))
-        links = add_small_folders(folder, self._real, from_commit, is_searched)
-        self.unsearchable = sorted(link for link in links if is_searched and is_plain_data(self._real, link))
+        links = add_folders(folder, self._real, from_commit, is_searched)
+        self.unsearchable = sorted(link for link in links if is_plain_data(self._real, link))
         for inner, commit in git_checkout.commits_of(self._code).items():
             here, real_folder = os.path.join(folder, inner), os.path.join(self._real, inner)
             if os.path.isdir(here) and os.path.exists(f"{real_folder}/.git") and git_checkout.create(here, commit):

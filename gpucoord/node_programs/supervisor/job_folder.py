@@ -35,8 +35,10 @@ class JobFolder:
             ) from None
         provenance.record(self._run, self._job, command, workspace.copy, workspace.changed)
         if folders := ", ".join(workspace.unsearchable[:5]):
-            news = f"it runs in a copy of its code, where these folders are links: {folders}. A search that starts "
-            news += "above them, such as os.walk('.'), does not enter them. If it must, run the job with --live"
+            news = (
+                f"it runs in a copy of its code, which has no search of folders, so these are only links: {folders}. "
+            )
+            news += "If a library must find them from above, run the job with --live"
             self._log.write(*remark(self._job, news))
         workspace.adjust(env)
         env["PWD"] = workspace.directory

@@ -1,6 +1,8 @@
 """What a job does in a copy of its project happens to the real directory too, and no file is lost."""
 
+import json
 import os
+import re
 import shutil
 import sqlite3
 from pathlib import Path
@@ -8,20 +10,21 @@ from pathlib import Path
 import pytest
 
 from gpucoord.node_programs.project import code_copy, mirror
-from gpucoord.node_programs.project.code_copy import CodeCopy, add_small_folders, finish_abandoned
+from gpucoord.node_programs.project.code_copy import CodeCopy, add_folders, finish_abandoned
 from tests.support.projects import texts, write
+from tests.support.waiting import eventually
 
 REAL = {"train.py": "new", "settings.yaml": "old", "log.txt": "one", "data/set": "data"}
 
 
 class Running:
-    def __init__(self, real):
+    def __init__(self, real, is_searched=False):
         self.real, self.copy = real, CodeCopy(str(real), "name")
         frozen = {"train.py": "old", "settings.yaml": "old", "gone/model.py": "old"}
 
         def fill(folder):
             write(Path(folder), frozen)
-            add_small_folders(folder, str(real), ())
+            add_folders(folder, str(real), (), is_searched)
 
         self.copy.enter("12", fill, ["train.py", "gone/model.py"], ["hidden.py"])
         self.here = Path(self.copy.root)
@@ -160,6 +163,55 @@ def test_a_search_finds_the_data_and_a_folder_can_be_emptied_for_new_results(rea
     assert os.listdir(job.here / "out") == ["new"]
     job.end()
     assert os.listdir(real / "out") == ["new"]
+
+
+def test_a_job_that_searches_gets_folders_of_any_size_and_those_cost_nothing_until_they_change(real, monkeypatch):
+    monkeypatch.setattr(code_copy, "SMALL_FOLDER", 0)
+    monkeypatch.setattr(mirror, "FILES_TO_REST", 2)
+    folders = ("kept", "kept/inner", "added", "arrived", "thinned", "removed", "moved")
+    data = {f"big/{folder}/{name}": folder for folder in folders for name in "ab"}
+    write(real, data)
+    newest = max(path.stat().st_ctime_ns for path in real.rglob("*"))
+    eventually(lambda: (real.parent / "clock").touch() or (real.parent / "clock").stat().st_mtime_ns > newest)
+    job = Running(real, is_searched=True)
+    assert {str(path.relative_to(job.here)) for path in job.here.rglob("[ab]")} == data.keys()
+    job.sync()
+    assert not [
+        path for path in json.loads(Path(job.copy.folder, "state.json").read_text())["linked"] if "big/" in path
+    ]
+    write(job.here, {"big/added/c": "new", "big/kept/a": "rewritten", "big/kept/inner/c": "deep"})
+    write(real, {"big/arrived/c": "arrived"})
+    (job.here / "big/thinned/a").unlink()
+    shutil.rmtree(job.here / "big/removed")
+    (job.here / "big/moved").rename(job.here / "big/there")
+    job.sync()
+    assert (job.here / "big/arrived/c").read_text() == "arrived"
+    left = {path: text for path, text in data.items() if not re.search("thinned/a|moved", path)}
+    new = {"added/c": "new", "kept/a": "rewritten", "kept/inner/c": "deep", "arrived/c": "arrived"}
+    new |= {"there/a": "moved", "there/b": "moved"}
+    assert job.end() == REAL | left | {f"big/{path}": text for path, text in new.items()}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "os.walk(top)",
+        "from os import path, walk",
+        "ALL = '**/*.png'",
+        "cd x && find .",
+        "run(['tar', 'cf'])",
+        "rm -f -r x",
+    ],
+)
+def test_a_search_is_recognized(text):
+    assert re.search(code_copy.SEARCHES_FOLDERS, text.encode())
+
+
+def test_ordinary_code_is_not_taken_for_a_search():
+    code = (
+        b"y = x ** 2 / z\nf(**kw)\ntext.find('a')\n# We find that\nrm -f x\nos.listdir(d)\n/*****/\nls -l\ntarget = 1"
+    )
+    assert not re.search(code_copy.SEARCHES_FOLDERS, code)
 
 
 def test_another_jobs_temporary_file_is_not_brought_back(job):

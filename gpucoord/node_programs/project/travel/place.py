@@ -5,6 +5,7 @@
     .gpu/sent.json       What was last put in each path, so that a file that a job made is never taken for ours.
     .gpu/lock, user-*    The jobs that run in the place itself. While there are any, its code does not change.
     .gpu/runs/           When each job ran, which tells its results from the other files.
+    .gpu/origins/        What the copies of the place know about who made a file.
 """
 
 import contextlib

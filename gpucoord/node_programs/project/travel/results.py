@@ -5,10 +5,12 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from functools import cached_property
 
 from gpucoord.node_programs.common.json_types import ResultFile, Results
 from gpucoord.node_programs.project import listing, writing
 from gpucoord.node_programs.project.digests import kind_of
+from gpucoord.node_programs.project.origins import Origins
 from gpucoord.node_programs.project.store import Store
 from gpucoord.node_programs.project.travel import run_times
 from gpucoord.node_programs.project.travel.place import Place, all_places
@@ -24,15 +26,48 @@ def find(token: str, label: str, wanted: list[str], seconds: float | None) -> Re
     for name in os.listdir(all_places()) if os.path.isdir(all_places()) else ():
         root = os.path.join(all_places(), name)
         if spans := run_times.of(root, token):
-            return _search(root, spans, label, wanted, time.monotonic() + (seconds or float("inf")))
+            return _search(_Runs(root, token, spans), label, wanted, time.monotonic() + (seconds or float("inf")))
     return None
 
 
-def _search(root: str, spans: list[tuple[int, int]], label: str, wanted: list[str], deadline: float) -> Results:
+class _Runs:
+    """A job's runs in a place. Where nothing says which of two jobs wrote a file, it counts for both."""
+
+    def __init__(self, root: str, token: str, spans: list[tuple[int, int, str | None]]) -> None:
+        self.root, self._token, self._spans = root, token, spans
+        self.first = min(began for began, _, _ in spans)
+        self._origins = Origins(root)
+
+    @cached_property
+    def _of_others(self) -> list[tuple[int, int, str | None]]:
+        return run_times.of(self.root, self._token, of_others=True)
+
+    def ran_at(self, moment: int) -> bool:
+        return bool(_copies_at((moment,), self._spans))
+
+    def have_written(self, path: str, status: os.stat_result) -> bool:
+        origin = self._origins.of(path, status)
+        times = status.st_mtime_ns, origin["changed_ns"] if origin else status.st_ctime_ns
+        copies = _copies_at(times, self._spans)
+        if not (origin and copies):
+            return bool(copies)
+        if "made_in" in origin:
+            return origin["made_in"] in copies
+        # A job in a copy can write to the place by its full path, so such a file is its own if no other job ran.
+        return not (copies.issubset(origin["met_by"]) and _copies_at(times, self._of_others) - copies)
+
+
+def _copies_at(times: tuple[int, ...], spans: list[tuple[int, int, str | None]]) -> set[str | None]:
+    """Return where jobs ran at these times. None stands for the place itself."""
+    return {copy for began, ended, copy in spans if any(began <= at <= ended for at in times)}
+
+
+def _search(runs: _Runs, label: str, wanted: list[str], deadline: float) -> Results:
+    root, first = runs.root, runs.first
     place = Place(root, Store.of(root))
     place.read_record()
     found: dict[str, ResultFile] = {}
-    first, later = min(began for began, _ in spans), []
+    later = []
     for path, status in _files(place, wanted, deadline):
         if not wanted and max(status.st_mtime_ns, status.st_ctime_ns) < first:
             continue
@@ -43,8 +78,7 @@ def _search(root: str, spans: list[tuple[int, int]], label: str, wanted: list[st
         # Two jobs that ran side by side have written one path. Each gets its own file under the name that it gave.
         name, writer = writing.first_name(path)
         is_own = writer is not None and (writer == label or writer.startswith(f"{label}."))
-        times = (status.st_mtime_ns, status.st_ctime_ns)
-        if wanted or is_own or (not writer and any(began <= at <= ended for at in times for began, ended in spans)):
+        if wanted or is_own or (not writer and runs.have_written(path, status)):
             entry: ResultFile = {
                 "path": name if writer == label and path not in wanted else path,
                 "source": path,
@@ -55,7 +89,7 @@ def _search(root: str, spans: list[tuple[int, int]], label: str, wanted: list[st
             }
             if entry["path"] not in found or writer:
                 found[entry["path"]] = entry
-        elif not writer and status.st_mtime_ns > first:
+        elif not writer and status.st_mtime_ns > first and not runs.ran_at(status.st_mtime_ns):
             later.append(path)
     is_whole = time.monotonic() < deadline
     return {"root": root, "files": list(found.values()), "later": later, "is_whole": is_whole}

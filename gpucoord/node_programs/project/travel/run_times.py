@@ -20,24 +20,24 @@ def path_for(root: str, run: Run) -> str:
     return os.path.join(_folder(root), f"{submission}.{os.path.basename(run.directory)}")
 
 
-def begin(path: str) -> None:
+def begin(path: str, copy: str | None) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    files.write(path, "null")
+    files.write(path, json.dumps([None, copy]))
 
 
 def end(path: str) -> None:
-    files.write(path, json.dumps(os.stat(path).st_mtime_ns))
+    files.write(path, json.dumps([os.stat(path).st_mtime_ns, files.read_json(path)[1]]))
 
 
-def of(root: str, token: str) -> list[tuple[int, int]]:
-    """Return when each run of a job, a member or a sweep began and ended in this place."""
+def of(root: str, token: str, of_others: bool = False) -> list[tuple[int, int, str | None]]:
+    """Return when each run of a job, a member or a sweep began and ended in this place, and the copy that it ran in."""
     spans = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         for name in os.listdir(_folder(root)):
-            if token in name.split(".")[:2] and not name.endswith(".partial"):
+            if (token in name.split(".")[:2]) != of_others and not name.endswith(".partial"):
                 path = os.path.join(_folder(root), name)
-                began, written = files.read_json(path), os.stat(path).st_mtime_ns
-                spans.append((began, written) if began else (written, STILL_RUNS))
+                (began, copy), written = files.read_json(path), os.stat(path).st_mtime_ns
+                spans.append((began, written, copy) if began else (written, STILL_RUNS, copy))
     return spans
 
 
