@@ -39,12 +39,12 @@ _STEPS = """
 # The modules that each program gets. The first one has `main`. A test checks each list against the imports.
 PROGRAMS = {
     "probe": """
-        probe.main probe.compile_in_child probe.health probe.unified_memory probe.nvml probe.smi probe.cgroups
+        probe.main common.compile_in_child probe.health probe.unified_memory probe.nvml probe.smi probe.cgroups
         probe.machine probe.process_use probe.status_file probe.status_text common.public_text probe.socket_proxy
         containers.engines containers.monitors containers.naming jobs.command_check common.host common.json_types
         common.procs common.wire
     """,
-    "gate": _GATE,
+    "gate": f"{_GATE} common.compile_in_child",
     "member_gate": f"gate.installed {_GATE}",
     "supervisor": f"""
         supervisor.main supervisor.ending.activity supervisor.child supervisor.console supervisor.ending.kill_tree
@@ -91,7 +91,8 @@ def python_command(python: str, program: str, script: str) -> tuple[list[str], b
     """
     source = script.encode()
     check = f"len(source.readline()) == {len(FIRST_LINE)} or sys.exit(1)"
-    read_and_run = f"import sys; source = sys.stdin.buffer; {check}; exec(source.read({len(source)}))"
+    run = f'exec(compile(source.read({len(source)}), "<string>", "exec"))'  # so that the source is freed first
+    read_and_run = f"import sys; source = sys.stdin.buffer; {check}; {run}"
     return [python, *BARE_PYTHON, "-c", read_and_run, f"gpucoord-{program}"], FIRST_LINE + source
 
 

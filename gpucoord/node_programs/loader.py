@@ -32,9 +32,7 @@ class SourceImporter:
 
     def exec_module(self, module: types.ModuleType) -> None:
         name, source = module.__name__, self.sources.pop(module.__name__)
-        code = self.compiled.get(name)
-        if name == "pynvml":
-            code = _module("probe.compile_in_child").compile_in_child(source, name)
+        code = self.compiled.pop(name, None)
         exec(code or compile(source, name, "exec", self.flags), vars(module))
 
     def use_cache(self, name: str) -> None:
@@ -67,6 +65,8 @@ def launch(
     sys.meta_path.insert(0, importer)
     if cache:
         importer.use_cache(cache)
+    elif PACKAGE + ".common.compile_in_child" in sources:  # These programs run for as long as their coordinator.
+        importer.compiled = _module("common.compile_in_child").compile_in_child(importer.sources, importer.flags)
     main = _module(program).main
     if on_channel:
         os.write(1, READY)

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from gpucoord.node_programs import bundle
+from gpucoord.node_programs.common.compile_in_child import compile_in_child
 from gpucoord.node_programs.loader import PACKAGE, READY
-from gpucoord.node_programs.probe.compile_in_child import compile_in_child
 
 PYTHON = os.environ.get("GPUCOORD_OLDEST_PYTHON") or sys.executable
 each_program = pytest.mark.parametrize("program", bundle.PROGRAMS)
@@ -38,8 +38,8 @@ def test_a_bundle_has_exactly_the_modules_that_its_program_imports(program):
     ours = {name: source for name, source in bundle.sources_of(program).items() if name != "pynvml"}
     needed = {name for source in ours.values() for name in imports(ast.parse(source))}
     needed = {name for name in needed if name.partition(".")[0] not in sys.stdlib_module_names} | {next(iter(ours))}
-    if program == "probe":
-        needed.add(f"{PACKAGE}.probe.compile_in_child")  # the loader imports this one
+    if program in ("probe", "gate"):
+        needed.add(f"{PACKAGE}.common.compile_in_child")  # the loader imports this one
     assert needed == set(bundle.sources_of(program))
 
 
@@ -71,8 +71,8 @@ def test_a_child_compiles_source_and_any_failure_leaves_the_work_to_the_caller(m
         raise BlockingIOError
 
     names = {}
-    exec(compile_in_child("answer = 6 * 7", "library"), names)
+    exec(compile_in_child({"library": "answer = 6 * 7"}, 0)["library"], names)
     assert names["answer"] == 42
-    assert compile_in_child("def", "library") is None
+    assert compile_in_child({"library": "def"}, 0) == {}
     monkeypatch.setattr(os, "fork", refuse)
-    assert compile_in_child("answer = 42", "library") is None
+    assert compile_in_child({"library": "answer = 42"}, 0) == {}

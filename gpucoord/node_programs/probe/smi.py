@@ -1,7 +1,6 @@
 """Reads GPUs, their links and their MIG instances with nvidia-smi."""
 
 import contextlib
-import html
 import os
 import re
 import signal
@@ -266,6 +265,10 @@ def _why_unread(gpu: Element, path: str, readable: str, driver: str | None) -> s
 
 
 def _safe_name(match: re.Match[str]) -> str:
+    if not re.search("[&<>]", match[0]):
+        return program_name(match[0])
+    import html  # Its table of entities would stay in every probe's memory, and few names need it.
+
     return html.escape(program_name(html.unescape(match[0])), quote=False)
 
 
