@@ -4,7 +4,6 @@
 """
 
 import base64
-import hashlib
 import os
 import re
 import shlex
@@ -33,6 +32,8 @@ BASE64_PREFIX = "whsec_"  # Standard Webhooks marks a key in base64 with this
 
 
 def build_hooks(tables: list[dict[str, Any]]) -> Iterator[Hook]:
+    import hashlib  # not earlier, because `coordinator/memory.py` must be the first to load it
+
     seen: Counter[str] = Counter()
     for number, table in enumerate(tables, 1):
         where, kind, name = f"hooks[{number}]", table.get("kind"), table.get("name")

@@ -14,6 +14,7 @@ from gpucoord.api.versions import OLDEST_PROTOCOL, PROTOCOL
 from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.config.live import LiveConfig
 from gpucoord.config.paths import config_path, ledger_path
+from gpucoord.coordinator import memory
 from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.fleet.succession import refusal
 from gpucoord.coordinator.server.listener import Server
@@ -24,6 +25,7 @@ from gpucoord.node_programs.common import host, procs
 from gpucoord.node_programs.jobs import inheritance
 from gpucoord.notifications.delivery import refuse_unusable_hooks
 
+TRIM_EVERY_S = 10
 log = logging.getLogger(__name__)
 
 
@@ -71,12 +73,19 @@ async def _run(listener: socket.socket, ledger: Ledger, path: Path, config: Live
         asyncio.get_running_loop().add_signal_handler(number, cycling.cancel)
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, coordinator.fleet.check_term)  # from a later one
     serving = asyncio.create_task(Server(coordinator).run(listener))
+    trimming = asyncio.create_task(_keep_small())
     log.info("gpucoord %s serving as %s; ledger %s", __version__, address, path)
     with contextlib.suppress(asyncio.CancelledError):
         await cycling
-    serving.cancel()
-    chatting.cancel()
+    for task in (serving, chatting, trimming):
+        task.cancel()
     await asyncio.wait([chatting])
     if coordinator.succession.successor:
         raise refusal(coordinator.succession.successor)
     log.info("stopped; running work carries on")
+
+
+async def _keep_small() -> None:
+    while True:
+        await asyncio.sleep(TRIM_EVERY_S)
+        memory.give_back_unused()

@@ -37,6 +37,7 @@ from gpucoord.client.service.start_stop import (
 from gpucoord.common.errors import BadRequest, GpuError, NotYours, Unreachable
 from gpucoord.config.paths import config_path
 from gpucoord.config.read import load
+from gpucoord.coordinator import memory
 from gpucoord.node_programs.jobs.starting import tmux
 
 ALIVE_S = 8  # for an answer from the coordinator that is to be replaced
@@ -74,11 +75,12 @@ def run(args: argparse.Namespace) -> None:
     elif args.json:
         raise BadRequest("--json goes with -d, --stop, --install or --uninstall: in the foreground, there is no result")
     else:
+        memory.import_lightly("gpucoord.coordinator.daemon")  # loads asyncssh and sqlite-utils
         if args.take_over and _is_replaceable():
             _take_over()
         elif not (args.take_over or args.has_taken_over):
             refuse_second_ledger()
-        from gpucoord.coordinator.daemon import serve  # loads asyncssh and sqlite-utils
+        from gpucoord.coordinator.daemon import serve
 
         serve()
 
