@@ -53,7 +53,7 @@ PROGRAMS = {
         supervisor.output_watch supervisor.window_files jobs.disks supervisor.fork_server jobs.starting.warm_start
         supervisor.launch supervisor.shell_syntax supervisor.shells {_JOB} jobs.unix_groups {_CONTAINERS}
         supervisor.job_folder project.freezing project.provenance project.workspace {_LISTING} {_PLACE} {_COPY}
-        jobs.slurm_notation jobs.preflight
+        jobs.slurm_notation jobs.preflight supervisor.cgroups
     """,
     "job_rpc": f"user.job_rpc {_STAGE} {_JOB} jobs.starting.tmux_server project.provenance",
     "travel_rpc": f"user.travel_rpc {_STAGE} {_PLACE} {_CHECKS} project.travel.results project.origins",
@@ -64,7 +64,7 @@ PROGRAMS = {
         supervisor.shell_syntax supervisor.shells {_BASE} common.wire common.job_environment jobs.command_check
         jobs.inheritance jobs.joblog jobs.ports jobs.preflight jobs.sweep_grid jobs.unix_groups supervisor.host_limits
         supervisor.memory_scope supervisor.batch.batch_programs common.real_slurm supervisor.batch.batch_script
-        jobs.batch_environment jobs.slurm_notation {_CONTAINERS}
+        jobs.batch_environment jobs.slurm_notation supervisor.cgroups {_CONTAINERS}
     """,
     "entry_rpc": f"entry.rpc {_BASE} common.wire",
     "recipe_rpc": f"user.recipe_rpc {_RPC}",

@@ -8,6 +8,7 @@ import pytest
 from gpucoord.model.failure import Cause
 from gpucoord.node_programs.common import wire
 from gpucoord.node_programs.jobs.joblog import BLOCK, RecentOutput
+from gpucoord.node_programs.supervisor import cgroups
 from gpucoord.node_programs.supervisor.ending import error_text, failure
 from gpucoord.text.failures import WORDS
 
@@ -47,8 +48,8 @@ class Machine:
 
     def __init__(self, folder, monkeypatch):
         self.now, self.output, self._folder = 1000.0, RecentOutput(), folder
-        monkeypatch.setattr(failure, "PROC", str(folder))
-        monkeypatch.setattr(failure, "CGROUPS", str(folder))
+        monkeypatch.setattr(cgroups, "PROC", str(folder))
+        monkeypatch.setattr(cgroups, "ROOT", str(folder))
         monkeypatch.setattr(failure, "time", self)
         self.put("7/cgroup", "0::/job\n")
         self.set_kills(on_node=3, in_cgroup=1)

@@ -11,7 +11,7 @@ import pytest
 
 from gpucoord.node_programs.common import host, procs
 from gpucoord.node_programs.jobs.starting import warm_start
-from gpucoord.node_programs.supervisor import fork_server
+from gpucoord.node_programs.supervisor import cgroups
 from tests.support.user import UNTIL_DONE
 from tests.support.waiting import eventually, is_running
 
@@ -148,7 +148,7 @@ def test_a_job_runs_once_if_tmux_closes_its_pane_at_once_or_has_its_name(lab):
 def test_an_idle_server_ends_by_itself_and_another_version_never_asks_it(tmp_path):
     program = tmp_path / "supervisor-1"
     program.write_text(
-        "import sys; from gpucoord.node_programs.supervisor import fork_server as it\n"
+        "import sys; from gpucoord.node_programs.supervisor import cgroups, fork_server as it\n"
         "it.IDLE_S = float(sys.argv[1]); it.leave_behind()"
     )
 
@@ -191,7 +191,7 @@ def test_a_forked_supervisor_joins_the_scope_that_tmux_gave_its_pane(tmp_path, m
     for name, text in {"7/cgroup": of_pane, "self/cgroup": "0::/first.scope\n", "pane.scope/cgroup.procs": ""}.items():
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(text)
-    for name in ("PROC", "CGROUPS"):
-        monkeypatch.setattr(fork_server, name, str(tmp_path))
-    fork_server.join_cgroup_of(7)
+    for name in ("PROC", "ROOT"):
+        monkeypatch.setattr(cgroups, name, str(tmp_path))
+    cgroups.join_that_of(7)
     assert (tmp_path / "pane.scope/cgroup.procs").read_text() == (str(os.getpid()) if joined else "")

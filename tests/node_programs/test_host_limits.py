@@ -9,7 +9,7 @@ import pytest
 
 from gpucoord.node_programs.common import files, host, job_environment
 from gpucoord.node_programs.jobs import inheritance
-from gpucoord.node_programs.supervisor import launch, memory_scope
+from gpucoord.node_programs.supervisor import cgroups, launch, memory_scope
 from gpucoord.node_programs.supervisor.host_limits import HostLimits
 from tests.node_programs.entry.test_exec import reserve
 from tests.support.waiting import eventually
@@ -95,8 +95,9 @@ def systemd(tmp_path, monkeypatch):
     (tmp_path / "busctl").write_text(f"#!{sys.executable}\n{BUSCTL}")
     (tmp_path / "busctl").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    for name, value in {"CGROUPS": tmp_path / "cgroup", "LINGER": tmp_path, "PROC": tmp_path}.items():
-        monkeypatch.setattr(memory_scope, name, str(value))
+    monkeypatch.setattr(cgroups, "ROOT", str(tmp_path / "cgroup"))
+    monkeypatch.setattr(cgroups, "PROC", str(tmp_path))
+    monkeypatch.setattr(memory_scope, "LINGER", str(tmp_path))
     monkeypatch.setattr(memory_scope, "PATIENCE_S", 120)
     return tmp_path
 

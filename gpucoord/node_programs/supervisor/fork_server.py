@@ -18,12 +18,11 @@ from gpucoord.node_programs.common import host, procs
 from gpucoord.node_programs.common.files import MAIN
 from gpucoord.node_programs.jobs import recipes, unix_groups
 from gpucoord.node_programs.jobs.starting import warm_start
-from gpucoord.node_programs.supervisor.ending.failure import CGROUP_V2
+from gpucoord.node_programs.supervisor import cgroups
 
 IDLE_S = 30  # the server ends when no job has started for this long
 LOOK_EVERY_S = 1
 PANE_DUE_S = 30
-CGROUPS, PROC = "/sys/fs/cgroup", "/proc"
 
 
 def leave_behind() -> None:
@@ -127,13 +126,5 @@ def _take_over(pane: int) -> None:
     for name in os.environ.keys() - env.keys():
         del os.environ[name]
     os.environ.update(env)
-    join_cgroup_of(pane)
-
-
-def join_cgroup_of(pane: int) -> None:
-    """Since version 3.4, tmux can give each pane a scope of its own, so that systemd-oomd ends only one of them."""
-    with contextlib.suppress(OSError), open(f"{PROC}/{pane}/cgroup") as its, open(f"{PROC}/self/cgroup") as ours:
-        wanted, current = (CGROUP_V2.findall(file.read()) for file in (its, ours))
-        if wanted and wanted != current:
-            with open(f"{CGROUPS}{wanted[0]}/cgroup.procs", "r+") as members:
-                members.write(str(os.getpid()))
+    # Since version 3.4, tmux can give each pane a scope of its own, so that systemd-oomd ends only one of them.
+    cgroups.join_that_of(pane)

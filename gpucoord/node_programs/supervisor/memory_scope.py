@@ -9,8 +9,9 @@ import os
 import time
 
 from gpucoord.node_programs.common import host
+from gpucoord.node_programs.supervisor import cgroups
 
-CGROUPS, LINGER, PROC = "/sys/fs/cgroup", "/var/lib/systemd/linger", "/proc"
+LINGER = "/var/lib/systemd/linger"
 MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
 PATIENCE_S = 5
 
@@ -18,7 +19,8 @@ PATIENCE_S = 5
 def enter(pid: int, name: str, mib: int) -> str | None:
     """Move the process into the scope of that name. Return None if the limit now holds, and otherwise why not."""
     uid, unit = os.getuid(), f"gpucoord-{name}.scope"
-    if "memory" not in _read(f"{CGROUPS}/user.slice/user-{uid}.slice/user@{uid}.service/cgroup.controllers").split():
+    manager = f"/user.slice/user-{uid}.slice/user@{uid}.service"
+    if "memory" not in cgroups.setting(manager, "cgroup.controllers").split():
         return "no systemd lets your account limit RAM"
     if not os.path.exists(f"{LINGER}/{host.user_name(uid)}"):  # the user's systemd would take the job along at logout
         return "that needs `loginctl enable-linger`"
@@ -36,10 +38,10 @@ def enter(pid: int, name: str, mib: int) -> str | None:
     if not (_call(*start) or _call("AttachProcessesToUnit", "ssau", unit, "", "1", str(pid))):
         return "your systemd refused it"
     deadline = time.monotonic() + PATIENCE_S
-    while not (cgroup := _cgroup_of(pid)).endswith(f"/{unit}") and time.monotonic() < deadline:
+    while not (cgroup := cgroups.of(pid) or "").endswith(f"/{unit}") and time.monotonic() < deadline:
         time.sleep(0.01)  # systemd answers before it has moved the process
     # systemd accepts a limit that it cannot apply, so only the kernel's own file is proof.
-    is_limited = cgroup.endswith(f"/{unit}") and _read(f"{CGROUPS}{cgroup}/memory.max").strip() == str(mib * 2**20)
+    is_limited = cgroup.endswith(f"/{unit}") and cgroups.setting(cgroup, "memory.max") == str(mib * 2**20)
     return None if is_limited else "your systemd did not apply it"
 
 
@@ -52,13 +54,3 @@ def _call(*words: str) -> bool:
         command = ["busctl", "--user", "call", *MANAGER, *words]
         return not subprocess.run(command, env=env, input=b"", capture_output=True, timeout=PATIENCE_S).returncode
     return False
-
-
-def _cgroup_of(pid: int) -> str:
-    return next((line[3:] for line in _read(f"{PROC}/{pid}/cgroup").splitlines() if line.startswith("0::")), "")
-
-
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        return file.read()
-    return ""

@@ -9,13 +9,10 @@ import time
 from gpucoord.node_programs.common import wire
 from gpucoord.node_programs.common.json_types import Cause, ExitRecord
 from gpucoord.node_programs.jobs.joblog import RecentOutput
+from gpucoord.node_programs.supervisor import cgroups
 from gpucoord.node_programs.supervisor.ending import error_text
 from gpucoord.node_programs.supervisor.ending.error_text import AFTER_ANOTHER_FAILURE, Line
 
-PROC, CGROUPS = "/proc", "/sys/fs/cgroup"
-# Every start needs these, and a forked supervisor then finds them compiled.
-CGROUP_V1, CGROUP_V2 = re.compile(r"(?m)^\d+:memory:(.*)"), re.compile(r"(?m)^0::(.*)")
-OOM_KILLS = re.compile(r"(?m)^oom_kill (\d+)")
 LOOK_EVERY_S = 2
 RECENT_S = 120  # Older output says nothing about the end.
 DYING_S = 30  # how long a large process may take to end after the kernel has killed it
@@ -33,7 +30,7 @@ class OomKills:
     """Follows how often the kernel has killed for lack of RAM, on the whole node and in the command's cgroup."""
 
     def __init__(self) -> None:
-        self._on_node = _count(f"{PROC}/vmstat")
+        self._on_node = cgroups.oom_kills_on_node()
         self._in_cgroup: int | None = None
         self._cgroup_file: str | None = None
         self._looked_at = self._on_node_at = self._in_cgroup_at = float("-inf")
@@ -42,11 +39,12 @@ class OomKills:
         if now - self._looked_at < every_s:
             return
         self._looked_at = now
-        before, self._on_node = self._on_node, _count(f"{PROC}/vmstat")
+        before, self._on_node = self._on_node, cgroups.oom_kills_on_node()
         if before is not None and (self._on_node or 0) > before:
             self._on_node_at = now
-        path = _cgroup_file(pid) or self._cgroup_file
-        before, self._in_cgroup = self._in_cgroup if path == self._cgroup_file else None, _count(path) if path else None
+        path = cgroups.oom_file_of(pid) or self._cgroup_file
+        before = self._in_cgroup if path == self._cgroup_file else None
+        self._in_cgroup = cgroups.oom_kills_in(path) if path else None
         # If the first look at a cgroup comes after a kill, that kill may have been there.
         if (self._in_cgroup or 0) > (before or 0) and self._on_node_at == now:
             self._in_cgroup_at = now
@@ -166,23 +164,3 @@ def _is_full(directory: str) -> bool:
         disk = os.statvfs(directory)
         return disk.f_bavail * disk.f_frsize < FULL_BYTES
     return False
-
-
-def _cgroup_file(pid: int) -> str | None:
-    """Return the file that counts the OOM kills in the process's cgroup, of version 1 or 2."""
-    text = _read(f"{PROC}/{pid}/cgroup")
-    if found := CGROUP_V1.search(text):
-        return f"{CGROUPS}/memory{found[1]}/memory.oom_control"
-    return f"{CGROUPS}{found[1]}/memory.events" if (found := CGROUP_V2.search(text)) else None
-
-
-def _count(path: str) -> int | None:
-    """Linux has counted OOM kills since 4.13."""
-    found = OOM_KILLS.search(_read(path))
-    return int(found[1]) if found else None
-
-
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        return file.read()
-    return ""
