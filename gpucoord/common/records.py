@@ -31,7 +31,8 @@ else:
         body, names = dict(vars(cls)), tuple(cls.__annotations__)
         del body["__dict__"], body["__weakref__"]
         defaults = {name: body.pop(name) for name in names if name in body}
-        body |= {"__slots__": names, "_defaults": defaults, "_values": attrgetter(*names)}
+        values = attrgetter(*names) if names[1:] else staticmethod(lambda self: (getattr(self, names[0]),))
+        body |= {"__slots__": names, "_defaults": defaults, "_values": values}
         return type(cls.__name__, (_Record,), body | {"__dataclass_fields__": _FieldsWhenAsked()})
 
     class _Record:

@@ -43,6 +43,14 @@ def test_a_changed_copy_is_checked_again(change):
         change(Order("a"), count=-1)
 
 
+def test_a_record_with_one_field_is_copied_like_any_other():
+    @record
+    class Name:
+        text: str
+
+    assert replace(Name("ab")) == copy.copy(Name("ab")) == Name("ab") != replace(Name("ab"), text="c")
+
+
 def test_libraries_take_a_record_for_a_dataclass():
     assert dataclasses.asdict(Order("a")) == {"name": "a", "count": 1, "tags": {}}
     assert msgspec.convert({"name": "a"}, Order) == Order("a")
