@@ -68,7 +68,7 @@ def translate(script: Script, status: Status, env: Mapping[str, str]) -> Transla
     remarks = _remarks(script, env)
     nodes = [NodeSize.of(node) for node in status["nodes"]]
     layout, of_numbers = with_gpus_as_numbered(
-        script.text, settings.get("chdir") or ".", lay_out(settings, nodes), nodes
+        script.text, settings.get("chdir") or ".", env, lay_out(settings, nodes), nodes
     )
     remarks += filter(None, (of_numbers, _of_missing_gpus(script, layout)))
     _refuse_values(settings, layout)

@@ -158,7 +158,7 @@ def test_a_trespass_is_shown_told_and_recorded_once_and_nothing_is_killed(team):
 
 
 def test_a_leases_own_process_on_another_gpu_is_traced_to_it(team):
-    stray = "CUDA_VISIBLE_DEVICES=1 setsid -f python train.py 600; sleep 600"
+    stray = "env $(echo cuda_visible_devices | tr a-z A-Z)=1 setsid -f python train.py 600; sleep 600"
     job = team.bob.detach("run", "--on", "n2", "--", "sh", "-c", stray)
     team.bob.spawn("bash", "-c", 'eval "$(gpu reserve --export)"; CUDA_VISIBLE_DEVICES=1 python train.py 600; true')
     eventually(lambda: len(events(team, "wrong_gpu")) == 2)

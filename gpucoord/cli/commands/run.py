@@ -23,8 +23,11 @@ Examples:
 """
 
 import argparse
+import os
 import re
 
+from gpucoord.api import operations as ops
+from gpucoord.api.backend import Backend
 from gpucoord.cli.foreground.keyboard import Keyboard
 from gpucoord.cli.interrupts import raise_on_interrupt
 from gpucoord.cli.notices import connect_and_tell
@@ -37,6 +40,7 @@ from gpucoord.client.submit.submission import Submission
 from gpucoord.client.submit.sweep_flags import read_sweep
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.records import replace
+from gpucoord.model.request import Request
 from gpucoord.sbatch.header import advice_for_run
 
 
@@ -76,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
         say(remark)
     raise_on_interrupt()
     with connect_and_tell(only_on_terminal=args.json or not args.detach, needs_nodes=request.on) as backend:
+        if backend.supports(ops.GiveBack):  # Only Slurm has no --gpu-ids, and it hides the other GPUs from a job.
+            request, job = _with_gpus_as_numbered(request, job, backend)
         submission = Submission(backend, request, job, args.dry_run, progress=TransferProgress())
         if args.dry_run:
             if sweep:
@@ -87,3 +93,17 @@ def run(args: argparse.Namespace) -> int:
         from gpucoord.cli.foreground.follow import stay  # loads while the job is starting
 
         return stay(tracker, submission, keyboard)
+
+
+def _with_gpus_as_numbered(request: Request, job: Job, backend: Backend) -> tuple[Request, Job]:
+    script = " ".join(job.command or ())
+    if not any(sign in script for sign in (".py", ".sh", ".bash", ".env", "./", "-m ", "CUDA_")):
+        return request, job
+    from gpucoord.client.submit.gpu_settings import settings_in  # Only a command that names code needs these.
+
+    if not (found := settings_in(script, job.directory, os.environ | job.env, "the command")):
+        return request, job
+    from gpucoord.client.submit.numbered_gpus import with_gpus_as_numbered
+
+    job = replace(job, has_named_nodes=bool(request.on or request.needs.gpu_ids))
+    return with_gpus_as_numbered(request, found, backend, say), job

@@ -43,7 +43,7 @@ class Job:
     anywhere: bool = False  # whether it may travel to any node, although it was typed on a node
     container: JobContainer | None = None
     batch: Batch | None = None
-    has_named_nodes: bool = True  # False if its request's `on` only keeps it off other nodes
+    has_named_nodes: bool = True  # False if its request's `on` and `gpu_ids` were not typed by its owner
     placeholders: dict[str, list[int | str]] = field(default_factory=dict)  # as in the job file
 
     @property

@@ -68,6 +68,7 @@ class Submission:
         if request.kind is Kind.PROCESS:
             self._check_is_on_a_node()
         means_local_gpus = request.needs.gpu_ids and not (request.on or request.booking or self._staging.nodes)
+        means_local_gpus = means_local_gpus and (not job or job.has_named_nodes)
         if self._here and (request.kind is Kind.PROCESS or means_local_gpus):
             self._staging = replace(self._staging, nodes=(self._here,))
             self.first_preview = self.preview()

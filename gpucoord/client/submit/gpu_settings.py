@@ -1,0 +1,161 @@
+"""Finds where a job's own code sets CUDA_VISIBLE_DEVICES, which would take it off the GPUs of its lease.
+
+It reads the command or script, the programs that this names, and the project's modules that those import. `gpu run`
+does this for every job, so the module imports little, and looks closely only at files that mention the variable.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+
+from gpucoord.common.records import record
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+FIX = "remove that line, because the job gets the variable with its own GPUs"
+IN_SHELL = rf"""(?m)^(?!\s*(?:echo|printf)\b)[^#\n]*?(?<![\w$]){VARIABLE}=["']?([\d$\{{][^\s;]*)"""
+IN_PYTHON = (
+    rf"""(?m)^[^#\n]*?(?:\[["']{VARIABLE}["']\] *=(?!=)|putenv\(["']{VARIABLE}["'],"""
+    rf"""|env.*?["']{VARIABLE}["']: |["']{VARIABLE}["']: (?=["']\d)"""
+    rf"""|[(,] *{VARIABLE}=(?=f?["']|str\()|\b(?:system|run|call|Popen)\(.*?{VARIABLE}=(?=[\d{{%]))(.+)"""
+)
+SHELL_READS = rf"(?m)^(?!\s*(?:echo|printf)\b)[^#\n]*\$\{{?{VARIABLE}"
+PYTHON_READS = (
+    rf"""(?m)^(?!.*(?:print|log))[^#\n]*"""
+    rf"""(?:(?:get|getenv)\(["']{VARIABLE}|{VARIABLE}["'](?:\](?! *=[^=])| (?:not )?in ))"""
+)
+FROM_THE_JOB = f"{VARIABLE}|SLURM_(JOB|STEP)_GPUS"  # A value that is made from these has the real numbers.
+IMPORT = r"""(?m)^[ \t]*(?:from +([\w.]+) +)?import +(\([^)]*|[\w., *]+)"""
+SCRIPTS = (".sh", ".bash", ".env")
+MOST_FILES, LARGEST_FILE = 1000, 4 * 2**20
+
+
+@record
+class GpuSetting:
+    place: str  # in words
+    numbers: tuple[int, ...]  # empty if the value is computed
+    is_certain: bool  # False in a function of an imported module, and for a value that Python computes
+
+
+def settings_in(script: str, directory: str | None, env: Mapping[str, str], name: str = "") -> list[GpuSetting]:
+    """`script` is shell text. Without a `directory` on this machine, only that text is read."""
+    found = list(_in_shell(script, name))
+    for path, text, is_imported in _Programs(directory, env).reached_from(script) if directory else ():
+        if VARIABLE in text:
+            name = os.path.relpath(path, directory)
+            found += _in_python(text, name, is_imported) if _is_python(path, text) else _in_shell(text, name)
+    return found
+
+
+def _in_shell(text: str, name: str) -> Iterator[GpuSetting]:
+    for match in re.finditer(IN_SHELL, text) if VARIABLE in text else ():
+        is_computed = re.search("[${]", match[1])
+        if not (is_computed and (re.search(FROM_THE_JOB, match[1]) or re.search(SHELL_READS, text))):
+            yield GpuSetting(_place(text, match, name), () if is_computed else _numbers(match[1]), True)
+    if VARIABLE in text and "os.environ" in text:  # as after `python -c`
+        yield from _in_python(text, name, is_imported=False)
+
+
+def _in_python(text: str, name: str, is_imported: bool) -> Iterator[GpuSetting]:
+    if is_imported:
+        text = re.split(r"(?m)^if __name__ *==", text)[0]
+    for match in re.finditer(IN_PYTHON, text):
+        value, is_indented = match[1].strip(), match[0][0].isspace()
+        literal = re.match(r"""(?:["']|str\()?(\d[\d, ]*)(?:["')] *(?:[,;#)}]|$)|(?<= )\w)""", value)
+        if re.match(r"""["'](-1)?["'](?! *\.)""", value) or re.search(FROM_THE_JOB, value):
+            continue
+        if not (literal and not is_indented) and re.search(PYTHON_READS, text):
+            continue  # This code chooses among the GPUs that it was given, or only gives a default.
+        numbers = _numbers(literal[1]) if literal else ()
+        yield GpuSetting(_place(text, match, name), numbers, bool(literal) and not (is_imported and is_indented))
+
+
+def _numbers(value: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d{1,9}", value))
+
+
+def _place(text: str, match: re.Match[str], name: str) -> str:
+    number = text.count("\n", 0, match.end()) + 1
+    return f"{VARIABLE} in line {number}" + (f" of {name}" if name else "")
+
+
+def _is_python(path: str, text: str) -> bool:
+    return path.endswith(".py") or (text.startswith("#!") and "python" in text.partition("\n")[0])
+
+
+class _Programs:
+    def __init__(self, directory: str, env: Mapping[str, str]) -> None:
+        self._starts = [directory]  # the folders in which a script may name a file
+        search = ["", "src", *filter(None, env.get("PYTHONPATH", "").split(":"))]
+        self._search = [os.path.normpath(os.path.join(directory, each)) for each in search]
+        self._entries: dict[str, set[str]] = {}
+
+    def reached_from(self, script: str) -> Iterator[tuple[str, str, bool]]:
+        """Yield each program's path and text, and whether it is only imported."""
+        named, imported, seen = self._named_in(script), list[str](), set[str]()
+        for paths in (named, imported):
+            for path in paths:
+                if path in seen or len(seen) >= MOST_FILES:
+                    continue
+                seen.add(path)
+                if not (text := _read(path)):
+                    continue
+                yield path, text, paths is imported
+                if not _is_python(path, text):
+                    named += self._named_in(text)
+                    continue
+                if paths is named and os.path.dirname(path) not in self._search:
+                    self._search.append(os.path.dirname(path))
+                imported += self._imported_by(path, text)
+
+    def _named_in(self, script: str) -> list[str]:
+        script = re.sub(r"(?m)(^|\s)#.*", "", script) if "#" in script else script
+        words, paths = script.translate(dict.fromkeys(b"=;&|()<>'\"`\0", " ")).split(), list[str]()
+        for before, word in zip(["", *words], words, strict=False):
+            if before == "cd":
+                self._starts.append(os.path.join(self._starts[0], os.path.expanduser(word)))
+            elif before == "-m":
+                paths += self._modules([*self._search, *self._starts], f"{word}.__main__")
+            elif word.endswith((".py", *SCRIPTS)) or word.startswith("./"):
+                paths += [os.path.normpath(os.path.join(start, os.path.expanduser(word))) for start in self._starts]
+        return paths
+
+    def _imported_by(self, path: str, text: str) -> list[str]:
+        paths: list[str] = []
+        for package, names in re.findall(IMPORT, text):
+            absolute = package.lstrip(".")
+            dots = len(package) - len(absolute)
+            folders = [os.path.normpath(os.path.join(path, *[".."] * dots))] if dots else self._search
+            for words in filter(None, map(str.split, names.lstrip("(").split(","))):
+                paths += self._modules(folders, f"{absolute}.{words[0]}".lstrip("."))
+        return paths
+
+    def _modules(self, folders: list[str], dotted: str) -> Iterator[str]:
+        """Yield the files that importing this name runs. Its last part may be a name in a module."""
+        for folder in folders:
+            for part in dotted.split("."):
+                if f"{part}.py" in self._listed(folder):
+                    yield f"{folder}/{part}.py"
+                if part not in self._listed(folder):
+                    break
+                folder = f"{folder}/{part}"
+                yield f"{folder}/__init__.py"
+
+    def _listed(self, folder: str) -> set[str]:
+        if folder not in self._entries:
+            try:
+                self._entries[folder] = set(os.listdir(folder))
+            except OSError:
+                self._entries[folder] = set()
+        return self._entries[folder]
+
+
+def _read(path: str) -> str | None:
+    """A file without the ending of a program counts only if it starts with #!."""
+    try:
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                if path.endswith((".py", *SCRIPTS)) or file.peek(2).startswith(b"#!"):
+                    return file.read(LARGEST_FILE).decode(errors="replace")
+    except OSError:
+        pass
+    return None

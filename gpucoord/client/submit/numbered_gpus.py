@@ -1,0 +1,39 @@
+"""Gives a job of `gpu run` whose code sets CUDA_VISIBLE_DEVICES the GPUs that this code will use."""
+
+from collections.abc import Callable, Sequence
+
+from gpucoord.api import operations as ops
+from gpucoord.api.backend import Backend
+from gpucoord.client.submit.gpu_settings import FIX, GpuSetting
+from gpucoord.common.errors import BadRequest
+from gpucoord.common.records import replace
+from gpucoord.common.strings import commas, count
+from gpucoord.model.request import Request
+
+
+def with_gpus_as_numbered(
+    request: Request, found: Sequence[GpuSetting], backend: Backend, tell: Callable[[str], None]
+) -> Request:
+    """A computed value is taken to count from 0, as in `for i in 0 1`, unless --gpu-ids says otherwise."""
+    needs, taken = request.needs, set[int]()
+    for setting in sorted(found, key=lambda each: not each.is_certain):
+        wider = taken.union(setting.numbers)
+        if wider <= set(needs.gpu_ids) if needs.gpu_ids else len(wider) <= needs.gpus:
+            taken = wider
+        elif setting.is_certain:
+            flag = "--gpu-ids " + ",".join(map(str, sorted(wider)))
+            has = f"GPU {commas(needs.gpu_ids)}" if needs.gpu_ids else count(needs.gpus, "GPU")
+            raise BadRequest(f"{setting.place} names other GPUs than the job's {has}. Ask for {flag}, or {FIX}")
+    if needs.gpu_ids or not needs.gpus:
+        return request
+    if needs.node_count > 1:
+        nodes = [
+            node for node in backend.call(ops.GetStatus())["nodes"] if node["name"] in request.on or not request.on
+        ]
+        if any(len(node["gpus"]) > needs.gpus for node in nodes) and any(each.is_certain for each in found):
+            raise BadRequest(f"{found[0].place} could name other people's GPUs. Ask for whole nodes, or {FIX}")
+        return request
+    others = [index for index in range(needs.gpus) if index not in taken]
+    gpu_ids = tuple(sorted([*taken, *others][: needs.gpus]))
+    tell(f"the job sets {found[0].place}, so it takes only GPU {commas(gpu_ids)} of a node. To start sooner, {FIX}")
+    return replace(request, needs=replace(needs, gpu_ids=gpu_ids))

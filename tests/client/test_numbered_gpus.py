@@ -1,0 +1,99 @@
+"""A job whose own code sets CUDA_VISIBLE_DEVICES gets the GPUs that it will use."""
+
+import pytest
+
+from gpucoord.client.submit.gpu_settings import GpuSetting, settings_in
+from gpucoord.client.submit.numbered_gpus import with_gpus_as_numbered
+from gpucoord.common.errors import BadRequest
+from gpucoord.model.needs import Needs
+from gpucoord.model.request import Kind, Request
+from tests.support.projects import write
+
+SETS = 'import os\nos.environ["CUDA_VISIBLE_DEVICES"] = "1"\n'
+
+
+def found(folder, script, files, **env):
+    write(folder, files)
+    return settings_in(script, str(folder), env)
+
+
+@pytest.mark.parametrize(
+    ("script", "files", "where"),
+    [
+        ("python a.py", {"a.py": "import torch, b as c", "b.py": "import a\nfrom d import x"}, "d.py"),
+        ("python exp/a.py", {"exp/a.py": "def f():\n    import b"}, "exp/b.py"),
+        ("python -m p.a", {"p/a.py": "from .q import (\n  x,\n  b,\n)"}, "p/q/b.py"),
+        ("python -m p", {"p/__main__.py": "from . import q", "p/q/__init__.py": "from ..b import *"}, "p/b.py"),
+        ("python a.py", {"a.py": "import p.q"}, "src/p/__init__.py"),
+        ("python a.py", {"a.py": "import b"}, "on/path/b.py"),
+        ("./go", {"go": "#!/bin/sh\ncd exp && python a.py", "exp/a.py": "import b"}, "exp/b.py"),
+    ],
+)
+def test_imports_are_followed(tmp_path, script, files, where):
+    settings = found(tmp_path, script, files | {where: SETS, "unused.py": SETS}, PYTHONPATH="on/path")
+    assert settings == [GpuSetting(f"CUDA_VISIBLE_DEVICES in line 2 of {where}", (1,), True)]
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("os.environ['V']='2, 3'  # ours", ((2, 3), True)),
+        ("os.environ.update({'V': '2', 'A': '7'})", ((2,), True)),
+        ("os.environ.update(V='2')", ((2,), True)),
+        ("os.putenv('V', str(2))", ((2,), True)),
+        ("os.system('V=2 python b.py --seed 7')", ((2,), True)),
+        ("def use():\n    os.environ['V'] = '2'", ((2,), False)),
+        ("os.environ['V'] = args.gpu\nprint(os.environ['V'])", ((), False)),
+        ("os.environ['V'] = ','.join(ids)", ((), False)),
+        ("os.environ['V'] = ''", None),
+        ("report = {'V': seen}", None),
+        ("os.environ['V'] = '-1'", None),
+        ("# os.environ['V'] = '2'", None),
+        ("'''Run it so: V=2 python a.py'''", None),
+        ("assert os.environ['V'] == '2'", None),
+        ("if 'V' not in os.environ:\n    os.environ['V'] = '2'", None),
+        ("own = os.environ['V'].split(',')\nos.environ['V'] = own[rank]", None),
+        ("if __name__ == '__main__':\n    os.environ['V'] = '2'", None),
+    ],
+)
+def test_what_counts_as_a_setting_in_an_imported_module(tmp_path, code, expected):
+    settings = found(tmp_path, "python a.py", {"a.py": "import m", "m.py": code.replace("V", "CUDA_VISIBLE_DEVICES")})
+    assert [(each.numbers, each.is_certain) for each in settings] == ([expected] if expected else [])
+
+
+def test_python_in_the_command_counts_too():
+    assert [each.numbers for each in settings_in(f"python -c {SETS}", None, {})] == [(1,)]
+
+
+def test_a_script_that_divides_the_gpus_that_it_was_given_is_left_alone():
+    loop = "for gpu in ${CUDA_VISIBLE_DEVICES//,/ }; do\nCUDA_VISIBLE_DEVICES=$gpu work &\ndone"
+    assert settings_in(loop, None, {}) == []
+
+
+@pytest.mark.parametrize(
+    ("needs", "numbers", "is_certain", "gpu_ids"),
+    [
+        (Needs(2), (3,), True, (0, 3)),
+        (Needs(2), (), True, (0, 1)),
+        (Needs(1, gpu_ids=(5,)), (), True, (5,)),
+        (Needs(0), (0,), False, ()),
+        (Needs(0), (0,), True, "--gpu-ids 0,"),
+        (Needs(1), (2, 3), True, "--gpu-ids 2,3"),
+        (Needs(1, gpu_ids=(5,)), (2,), True, "job's GPU 5"),
+    ],
+)
+def test_the_request_takes_those_gpus_or_is_refused(needs, numbers, is_certain, gpu_ids):
+    arguments = Request(Kind.JOB, needs), [GpuSetting("here", numbers, is_certain)], None, print
+    if isinstance(gpu_ids, str):
+        with pytest.raises(BadRequest, match=gpu_ids):
+            with_gpus_as_numbered(*arguments)
+    else:
+        assert with_gpus_as_numbered(*arguments).needs.gpu_ids == gpu_ids
+
+
+def test_a_job_gets_the_gpu_that_its_module_names_on_whichever_node_has_that_free(lab):
+    lab.boot(n1=2, n2=2).serve().hold("--gpu-ids", "1")
+    write(lab.project, {"setup_gpu.py": SETS, "a.py": "import setup_gpu"})
+    lease = lab.reaches(lab.detach("run", "python", "a.py"), "completed")
+    assert [(gpu["node"], gpu["index"]) for gpu in lease["gpus"]] == [("n2", 1)]
+    assert "whole nodes" in lab.gpu("run", "--nodes", "2", "python", "a.py", code=2).stderr
