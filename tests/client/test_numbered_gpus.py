@@ -79,7 +79,7 @@ def test_a_script_that_divides_the_gpus_that_it_was_given_is_left_alone():
         (Needs(0), (0,), False, ()),
         (Needs(0), (0,), True, "--gpu-ids 0,"),
         (Needs(1), (2, 3), True, "--gpu-ids 2,3"),
-        (Needs(1, gpu_ids=(5,)), (2,), True, "job's GPU 5"),
+        (Needs(1, gpu_ids=(5,)), (2,), True, "--gpu-ids 2,"),
     ],
 )
 def test_the_request_takes_those_gpus_or_is_refused(needs, numbers, is_certain, gpu_ids):

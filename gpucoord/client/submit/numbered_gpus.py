@@ -7,7 +7,7 @@ from gpucoord.api.backend import Backend
 from gpucoord.client.submit.gpu_settings import FIX, GpuSetting
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.records import replace
-from gpucoord.common.strings import commas, count
+from gpucoord.common.strings import commas
 from gpucoord.model.request import Request
 
 
@@ -22,8 +22,7 @@ def with_gpus_as_numbered(
             taken = wider
         elif setting.is_certain:
             flag = "--gpu-ids " + ",".join(map(str, sorted(wider)))
-            has = f"GPU {commas(needs.gpu_ids)}" if needs.gpu_ids else count(needs.gpus, "GPU")
-            raise BadRequest(f"{setting.place} names other GPUs than the job's {has}. Ask for {flag}, or {FIX}")
+            raise BadRequest(f"{setting.place} names a GPU that the job would not have. Ask for {flag}, or {FIX}")
     if needs.gpu_ids or not needs.gpus:
         return request
     if needs.node_count > 1:
