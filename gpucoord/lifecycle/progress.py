@@ -106,7 +106,7 @@ def _follow_clock(lease: Lease, snapshot: Snapshot, now: float) -> Change | None
     if lease.expires_at is None:
         limit = snapshot.policy.empty_limit
         if empty_since is not None and now >= max(empty_since + limit, lease.kept_until or 0):
-            return steps.lapse(lease, now, End.EMPTY(limit=limit))
+            return steps.lapse(lease, now, (End.EMPTY if lease.gpus else End.UNUSED)(limit=limit))
         return None
     if now < lease.expires_at:
         return None

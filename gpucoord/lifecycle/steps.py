@@ -192,7 +192,8 @@ def enter_overtime(lease: Lease) -> Change:
 
 def warn_of_reclaim(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Policy, now: float) -> Change:
     if grounds is Reclaim.IDLE:
-        notice = Notice.IDLE(waiter=waiter.title, grace=policy.grace, label=lease.label)
+        words = Notice.IDLE if lease.gpus else Notice.UNUSED
+        notice = words(waiter=waiter.title, grace=policy.grace, label=lease.label)
     else:
         notice = Notice.OVERTIME(waiter=waiter.title, what=lease.needs.in_words, grace=policy.grace)
     warned = replace(lease, reclaim=grounds, reclaim_at=now + policy.grace)
@@ -205,7 +206,7 @@ def withdraw_warning(lease: Lease) -> Change:
 
 def take_back(lease: Lease, grounds: Reclaim, waiter: Lease, policy: Policy, now: float) -> Change:
     if grounds is Reclaim.IDLE:
-        return lapse(lease, now, End.IDLE(waiter=waiter.title))
+        return lapse(lease, now, (End.IDLE if lease.gpus else End.UNUSED_AND_NEEDED)(waiter=waiter.title))
     if grounds is Reclaim.OVERTIME:
         reason = End.OVERTIME(waiter=waiter.title, what=lease.needs.in_words)
         return Change(lease.stop(str(reason), grounds), "stopping", _orders(lease, "stop"))

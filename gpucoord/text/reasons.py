@@ -159,11 +159,13 @@ class End(Code):
     STRICT_LIMIT = "stopped at its strict time limit"
     MAX_TIME = "stopped at max_time"
     EMPTY = "its GPUs were empty for {limit:duration}"
+    UNUSED = "nothing ran in it for {limit:duration}"
     BOOKING_UNUSED = "the booking was not used in its first {limit:duration}"
     BOOKING_DONE = "its shell had closed, and its last job has ended"
 
     # Its GPUs were taken back.
     IDLE = "its GPUs were empty, and {waiter} needed them"
+    UNUSED_AND_NEEDED = "nothing ran in it, and {waiter} needed its CPUs or RAM"
     OVERTIME = "it was past its time, and {waiter} needed its {what}"
     PREEMPTED = "preempted, because {waiter} needed its {what}"
 
@@ -193,6 +195,10 @@ class Notice(Code):
     )
     IDLE = (
         "its GPUs are empty, and {waiter} needs them. It ends in {grace:duration} unless you use them, "
+        "or: gpu extend {label} 1h"
+    )
+    UNUSED = (
+        "nothing runs in it, and {waiter} needs its CPUs or RAM. It ends in {grace:duration} unless you use it, "
         "or: gpu extend {label} 1h"
     )
     OVERTIME = "it is past its time, and {waiter} needs its {what}. It is stopped in {grace:duration}: save your work"

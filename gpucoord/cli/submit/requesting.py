@@ -149,7 +149,7 @@ def _announce(tracker: Tracker, submission: Submission) -> None:
             terms += ", then it is stopped" if request.kind.has_session else ", then it ends"
         elif request.kind.has_session:
             terms += f"; after that it is stopped if somebody needs its {request.needs.in_words}"
-    elif request.kind is not Kind.JOB and request.needs.gpus and submission.first_preview["empty_limit_s"]:
+    elif request.kind is not Kind.JOB and submission.first_preview["empty_limit_s"]:
         terms = f", until released or empty for {format_duration(submission.first_preview['empty_limit_s'])}"
     if not (request.needs.gpus or request.needs.cpus or request.needs.memory_mib or request.is_batch):
         terms += ". For GPU number 0, use --gpu-ids 0"  # Other tools' -g names a GPU.

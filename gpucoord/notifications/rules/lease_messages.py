@@ -99,6 +99,8 @@ def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> M
     match change.event:
         case "idle_warning":
             text = f" has empty GPUs, and {other} needs them. Unless they are used or it is extended, it ends"
+            if not lease.gpus:
+                text = f" runs nothing, and {other} needs its CPUs or RAM. Unless it is used or extended, it ends"
             return replace(about(Event.IDLE, text, extend, lease.reclaim_at), aside="If you are done, release it.")
         case lease_warnings.NO_SHOW:
             text = " is a booking that has not been used. Unless it is, or it is extended, it ends"
