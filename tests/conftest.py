@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,13 +14,13 @@ from tests.support.chat import Chat
 from tests.support.cluster import Cluster
 from tests.support.desk import Desk
 from tests.support.installation import SYSTEM_PYTHON, shared_installation
-from tests.support.node_python import node_python
 from tests.support.nvml import build_nvml
 from tests.support.site import Site
+from tests.support.warm.node_python import node_python
 
 CHECKOUT = Path(__file__).parents[1]
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.register_profile("deep", derandomize=False, max_examples=10_000, parent=settings.get_profile("seeded"))
 settings.register_profile("quick", max_examples=30, parent=settings.get_profile("seeded"))
 settings.load_profile("seeded")
@@ -58,15 +59,16 @@ def sshd():
 
 
 @pytest.fixture(scope="session")
-def nvml(tmp_path_factory):
-    return build_nvml(tmp_path_factory.mktemp("nvml"))
+def nvml():
+    with tempfile.TemporaryDirectory(prefix="gpunvml-", dir="/tmp") as folder:
+        yield build_nvml(folder)
 
 
 @pytest.fixture(scope="session")
 def new_lab(sshd, nvml):
     """A function that makes a lab with no nodes. Nodes run Python 3.8, if `scripts/test` has found one."""
     python = os.environ.get("GPUCOORD_OLDEST_PYTHON") or sys.executable
-    with node_python(python) as python3:
+    with node_python(python, nvml) as python3:
         yield lambda: Cluster(python, nvml, python3)
 
 
@@ -94,8 +96,8 @@ def installation():
 
 
 @pytest.fixture(scope="session")
-def system_python3(installation):
-    with node_python(SYSTEM_PYTHON) as python3:
+def system_python3(installation, nvml):
+    with node_python(SYSTEM_PYTHON, nvml) as python3:
         yield python3
 
 

@@ -19,9 +19,9 @@ from gpucoord.ledger.file import open_database
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.model.gate_orders import Change
 from gpucoord.node_programs.common import host, procs
-from tests.support.fork_server import ForkServer
 from tests.support.user import User
 from tests.support.waiting import eventually
+from tests.support.warm.gpu import ForkServer
 
 _fork_server = ForkServer(sys.executable, {name: os.environ[name] for name in os.environ if name.startswith("LD_")})
 
@@ -89,6 +89,11 @@ class Cluster(Lab, User):
         eventually(lambda: self.ask("routes") is not None or not process.is_alive())
         return process
 
+    def restart_coordinator(self):
+        if self._can_fork(["gpu"]) and not self.entry:
+            self.fork_coordinator()
+        super().restart_coordinator()
+
     def _fork(self):
         return _fork_server.start_coordinator(self.env)
 
@@ -147,7 +152,7 @@ class Cluster(Lab, User):
         pids = set()
         for pid in self.processes():
             with contextlib.suppress(OSError):
-                if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(f"\0gpucoord-{name}\0".encode()):
+                if Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0").endswith(f"\0gpucoord-{name}".encode()):
                     pids.add(pid)
         return pids
 

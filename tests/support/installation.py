@@ -13,7 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import gpucoord
-from tests.support.node_python import copy_python
+from tests.support.warm.node_python import copy_python
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 

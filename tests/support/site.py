@@ -13,10 +13,10 @@ from pathlib import Path
 
 from gpucoord.demo.sshd import make_key
 from tests.support.cluster import Cluster
-from tests.support.fork_server import ForkServer
 from tests.support.installation import SYSTEM_PYTHON
 from tests.support.user import User
 from tests.support.waiting import eventually, is_running
+from tests.support.warm.gpu import ForkServer
 
 PASSWORD = os.urandom(12).hex()
 # Sends each argument as a line, and prints each answer.
@@ -60,6 +60,11 @@ class Person(User):
     def spawn(self, *words, **options):
         return super().spawn(*words, cwd="/", **options)  # `entry` goes to the project, as that machine has it
 
+    def restart_coordinator(self):
+        if self.fork_server and (self.name, self.machine) == (self.site.ann.name, self.site.ann.machine):
+            self.site.fork_coordinator()
+        super().restart_coordinator()
+
     def on(self, machine):
         return Person(self.site, self.name, machine)
 
@@ -96,14 +101,12 @@ class Site(Cluster):
     def __init__(self, python, nvml, python3):
         super().__init__(SYSTEM_PYTHON, nvml, python3)
         self._accounts, self._shared = [], ()
-        self._nvml = str(shutil.copytree(nvml, self.root / "nvml"))
         self.driverless_bin = self.root / "driverless-bin"  # the programs of a machine with no driver
         self.driverless_bin.mkdir()
         self.set_gpu_command(f"{python} -P -m gpucoord")
         self.fork_server = _fork_server_for(python) if python3 else None
         (self.bin / "ssh").unlink()  # each account has a config of its own, in a real home
-        for folder in (self.root, self.root / "nvml"):
-            folder.chmod(0o755)
+        self.root.chmod(0o755)
         self.project.chmod(0o1777)
 
     def set_gpu_command(self, command):

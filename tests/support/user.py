@@ -31,6 +31,7 @@ class User:
         return None
 
     def restart_coordinator(self):
+        """Subclasses first fork one where they can. This command then only finds it, and spares a second of imports."""
         self.gpu("serve", "-d")
         self.wait_for_nodes()
 

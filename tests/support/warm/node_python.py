@@ -2,18 +2,22 @@
 
 Every test has new nodes, and compiling the programs on each of them took a quarter of a test's CPU time.
 A module whose source differs from the one that was compiled, such as the last release's, is compiled as usual.
+Most programs also start as a fork of `node_server.py`.
 """
 
 import contextlib
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from gpucoord.node_programs import bundle
+from gpucoord.node_programs.common.host import BARE_PYTHON
+from tests.support.waiting import eventually
+from tests.support.warm import forking
 
 COMPILE_ALL = """
 from __future__ import annotations  # `compile` inherits this, and the loader compiles in the same way
@@ -38,13 +42,19 @@ def _use_compiled(folder):
 
 
 @contextlib.contextmanager
-def node_python(python):
-    """Yield the path of a script that acts as `python`. Every account can run it."""
+def node_python(python, nvml):
+    """Yield the path of a script that acts as `python`, on nodes that have this NVML. Every account can run it."""
     with tempfile.TemporaryDirectory(prefix="gpupython-", dir="/tmp") as folder:
-        script = Path(folder, "python3")
-        script.write_text(f'#!/bin/sh\nexec {shlex.quote(str(copy_python(python, Path(folder))))} "$@"\n')
+        copy, script, caller = copy_python(python, Path(folder)), Path(folder, "python3"), f"{folder}/caller"
+        places = [f'-DPYTHON="{copy}"', f'-DSERVER="{folder}/server"']
+        subprocess.run(["cc", *places, "-o", caller, Path(__file__).with_name("python3.c")], check=True)
+        script.write_text(f'#!/bin/sh\nexec {caller} "$@"\n')
         subprocess.run(["chmod", "-R", "a+rx", folder], check=True)
-        yield script
+        server = forking.command(copy, BARE_PYTHON, "node_server", f"{folder}/server", find_spec("pynvml").origin)
+        env = {"LANG": "C.UTF-8", "LD_LIBRARY_PATH": nvml, "ROOM": " " * forking.ROOM}
+        with subprocess.Popen(server, env=env, stdin=subprocess.PIPE, start_new_session=True):
+            eventually(Path(folder, "server").exists)
+            yield script
 
 
 def copy_python(python, folder):
