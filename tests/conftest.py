@@ -15,10 +15,12 @@ from tests.support.cluster import Cluster
 from tests.support.desk import Desk
 from tests.support.installation import SYSTEM_PYTHON, shared_installation
 from tests.support.nvml import build_nvml
+from tests.support.shared_lab import SharedLab
 from tests.support.site import Site
 from tests.support.warm.node_python import node_python
 
 CHECKOUT = Path(__file__).parents[1]
+SHARED_LAB = SharedLab()
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.register_profile("deep", derandomize=False, max_examples=10_000, parent=settings.get_profile("seeded"))
@@ -34,6 +36,7 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 def pytest_configure(config):
     config.addinivalue_line("markers", "in_lab: given to every test that uses the fixture `sshd`, directly or not")
     config.addinivalue_line("markers", "only(node): the fixture `cluster` leaves its other node out of the config")
+    config.addinivalue_line("markers", "shared: the fixture `cluster` gives a lab that other tests use too")
     config.addinivalue_line("markers", "thorough: it takes seconds of CPU time, so `--quick` leaves it out")
 
 
@@ -47,10 +50,27 @@ def pytest_collection_modifyitems(items):
         # With `--dist loadgroup`, one worker gets all tests that share a lab, so that the lab is started only once.
         if "real_slurm" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("slurm"))
+        if name := shared_lab_of(item):
+            item.add_marker(pytest.mark.xdist_group(name))
     # Long tests go first, so that no worker is still busy with one when the others have finished. The longest are
     # those that ask for a timeout of their own.
+    items.sort(key=shared_lab_of)
     items.sort(key=lambda item: [not item.get_closest_marker(mark) for mark in ("timeout", "in_lab", "thorough")])
     gc.freeze()  # every full collection would otherwise walk through all the modules that the tests have imported
+
+
+@pytest.hookimpl(tryfirst=True)  # before the fixtures end
+def pytest_runtest_teardown(item, nextitem):
+    SHARED_LAB.is_wanted_next = bool(nextitem) and shared_lab_of(nextitem) == shared_lab_of(item)
+
+
+def managed_nodes(item):
+    return only.args if (only := item.get_closest_marker("only")) else ()
+
+
+def shared_lab_of(item):
+    """Return a name for the lab that this test shares, or "" if it shares none."""
+    return "-".join(["shared", *managed_nodes(item)]) if item.get_closest_marker("shared") else ""
 
 
 @pytest.fixture(scope="session")
@@ -72,6 +92,12 @@ def new_lab(sshd, nvml):
         yield lambda: Cluster(python, nvml, python3)
 
 
+@pytest.fixture(scope="session")
+def shared_lab(new_lab):
+    yield SHARED_LAB
+    SHARED_LAB.close()
+
+
 @pytest.fixture
 def lab(new_lab):
     with new_lab() as lab:
@@ -79,14 +105,22 @@ def lab(new_lab):
 
 
 @pytest.fixture
-def cluster(lab, request):
+def cluster(new_lab, shared_lab, request):
     """A coordinator for two nodes. The user is logged in on n1, which has 4 GPUs. n2 has 2.
 
     With the mark `only("n1")` or `only("n2")`, the coordinator has just that node, and the lab costs half as much.
+    With the mark `shared`, other tests have used the lab before: see docs/development.md.
     """
-    if only := request.node.get_closest_marker("only"):
-        lab.managed = only.args
-    return lab.boot(n1=4, n2=2).serve()
+
+    def boot(lab):
+        lab.managed = managed_nodes(request.node)
+        return lab.boot(n1=4, n2=2)
+
+    if request.node.get_closest_marker("shared"):
+        with shared_lab.borrow(lambda: boot(new_lab())) as lab:
+            yield lab
+    else:
+        yield boot(request.getfixturevalue("lab")).serve()
 
 
 @pytest.fixture(scope="session")

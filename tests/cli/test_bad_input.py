@@ -1,5 +1,7 @@
 """Refused at once, with the cause and the fix, and nothing held."""
 
+import pytest
+
 REFUSALS = [
     ("run -g 9 -- true", "the most is -g 4, on n1"),
     ("run -g 3 --on n2 -- true", "the most is -g 2, on n2"),
@@ -50,6 +52,7 @@ def test_each_is_refused_with_its_fix(cluster):
     assert (cluster.status()["leases"], cluster.json("history"), cluster.job_files()) == ([], [], [])
 
 
+@pytest.mark.shared
 def test_a_deleted_working_directory_is_refused(cluster):
     script = "mkdir gone; cd gone; rmdir ../gone; exec gpu run -- true"
     assert "no longer exists" in cluster.run("bash", "-c", script, code=2).stderr

@@ -61,6 +61,7 @@ def test_the_tail_of_a_job_a_sweep_and_each_rank(cluster):
     assert cluster.gpu("logs", job, "--tail", "1").stdout == "done\n"
 
 
+@pytest.mark.shared
 def test_following_begins_at_the_tail_and_leaves_out_nothing_after_it(cluster):
     job = cluster.detach("run", "--on", "n2", "--", "sh", "-c", f"seq 9; {UNTIL_DONE[-1]}; seq 10 14")
     eventually(lambda: cluster.gpu("logs", job).stdout.endswith("9\n"))

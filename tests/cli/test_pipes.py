@@ -10,6 +10,7 @@ from gpucoord.node_programs.jobs.joblog import KEPT_AT_EACH_END
 from tests.support.waiting import eventually
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("node", ["n1", "n2"])
 def test_a_job_takes_from_a_pipe_only_what_it_reads(cluster, node):
     loop = f"while read n; do gpu run --on {node} -- echo $n || exit; done"
@@ -19,6 +20,7 @@ def test_a_job_takes_from_a_pipe_only_what_it_reads(cluster, node):
     assert cluster.run("sh", "-c", halves).stdout == "job 1\n2\n3\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_and_so_from_a_socket(cluster):
     ours, theirs = socket.socketpair()
@@ -30,17 +32,20 @@ def test_and_so_from_a_socket(cluster):
         )
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("node", ["n1", "n2"])
 def test_a_long_pipe_arrives_whole(cluster, node):
     data = os.urandom(5_000_001)
     assert cluster.gpu("run", "--on", node, "sha256sum", input=data).stdout[:64] == hashlib.sha256(data).hexdigest()
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_job_that_has_read_from_a_pipe_does_not_start_again_without_it(cluster):
+    lease = cluster.next_id()
     result = cluster.gpu("run", "--restart", "--", "sh", "-c", "cat >> got; exit 3", input=b"data\n", code=1)
     assert "cannot be given again" in result.stderr
-    assert cluster.reaches("1", "released") and cluster.written("got") == "data"
+    assert cluster.reaches(lease, "released") and cluster.written("got") == "data"
 
 
 @pytest.mark.only("n2")
@@ -57,6 +62,7 @@ def test_output_that_was_piped_on_is_kept_only_at_its_ends(cluster):
     assert "warning" in logs.stdout + logs.stderr and "not kept here" in logs.stdout + logs.stderr
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_output_that_nobody_took_is_kept_whole(cluster):
     lease = cluster.detach("run", "--", "head", "-c", "20M", "/dev/zero")

@@ -24,12 +24,14 @@ def test_a_reservation_past_its_time_lasts_while_it_works_and_no_longer(cluster)
     cluster.gpu("wait", lease, code=124)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_without_a_terminal_reserve_prints_the_id_and_its_limit(cluster):
+    lease = cluster.next_id()
     result = cluster.gpu("reserve", "--on", "n2")
-    assert result.stdout == "1\n"
+    assert result.stdout == f"{lease}\n"
     assert "empty for 4h" in result.stderr
-    assert cluster.lease("1")["state"] == "running"
+    assert cluster.lease(lease)["state"] == "running"
     assert "needs a terminal" in cluster.gpu("attach", code=2).stderr
 
 
@@ -46,13 +48,16 @@ def test_an_exported_lease_lasts_as_long_as_its_shell(cluster, form):
     cluster.reaches("1", "completed")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_releasing_an_exported_lease_signals_nothing(cluster):
+    lease = cluster.next_id()
     script = 'eval "$(gpu reserve --export)"; sleep 600 >/dev/null 2>&1 & gpu release; echo $!'
     assert is_running(cluster.run("bash", "-c", script).stdout)
-    assert cluster.lease("1")["state"] == "released"
+    assert cluster.lease(lease)["state"] == "released"
 
 
+@pytest.mark.shared
 def test_a_failed_export_fails_its_eval(cluster):
     cluster.hold("--on", "n1", "-g", "4")
     for flags, code in [("--no-wait", 75), ("-g 99", 2), ("--no-such-flag", 2), ("--on n2", 2), ("-d", 2)]:
@@ -94,8 +99,10 @@ def test_the_python_api_sets_and_restores_this_processs_variables(cluster):
     )
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_python_lease_ends_with_its_process_and_refusals_are_exceptions(cluster):
+    lease = cluster.next_id()
     source = """
         import os, gpucoord
         gpucoord.reserve(gpu_ids=[0, 1, 2, 3])
@@ -107,4 +114,4 @@ def test_a_python_lease_ends_with_its_process_and_refusals_are_exceptions(cluste
         os.kill(os.getpid(), 9)
     """
     assert python(cluster, source, code=-9).stdout.split() == ["NoRoom", "BadRequest", "BadRequest"]
-    cluster.reaches("1", "completed")
+    cluster.reaches(lease, "completed")

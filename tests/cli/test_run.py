@@ -28,8 +28,10 @@ AWKWARD = [
 on_each_node = pytest.mark.parametrize("node", ["n1", "n2"], ids=["here", "over ssh"])
 
 
+@pytest.mark.shared
 @on_each_node
 def test_the_job_gets_its_gpus_and_my_directory_and_environment(cluster, node):
+    lease = cluster.next_id()
     directory = cluster.project / "a dir; #{x} 'é'\nb"
     directory.mkdir()
     mine = {"AWKWARD": "|".join(AWKWARD), "BIG": "x" * 100_000, "CUDA_VISIBLE_DEVICES": "7"}
@@ -39,7 +41,7 @@ def test_the_job_gets_its_gpus_and_my_directory_and_environment(cluster, node):
     arguments, cwd, env, umask = json.loads(result.stdout)
     assert (arguments, cwd, umask) == (AWKWARD, str(directory), 0o027)
     assert (env["AWKWARD"], env["BIG"], env["EXTRA"], env["HOSTNAME"]) == (mine["AWKWARD"], mine["BIG"], "a=b c", node)
-    assert (env["CUDA_VISIBLE_DEVICES"], env["CUDA_DEVICE_ORDER"], env["GPU_LEASE_ID"]) == ("0,1", "PCI_BUS_ID", "1")
+    assert (env["CUDA_VISIBLE_DEVICES"], env["CUDA_DEVICE_ORDER"], env["GPU_LEASE_ID"]) == ("0,1", "PCI_BUS_ID", lease)
     assert env["NVIDIA_VISIBLE_DEVICES"] == ",".join(cluster.nodes[node].uuids[:2])
     assert list(directory.iterdir()) == []
 
@@ -60,6 +62,7 @@ def test_exit_codes_are_the_jobs_own(cluster):
         assert cluster.states("n1") == ["free"] * 4
 
 
+@pytest.mark.shared
 @on_each_node
 def test_in_a_pipeline_the_streams_stay_apart_and_plain(cluster, node):
     data = bytes(range(256)) * 12_000
@@ -68,6 +71,7 @@ def test_in_a_pipeline_the_streams_stay_apart_and_plain(cluster, node):
     assert result.stderr == "oops\nlate\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_detached_job_has_a_terminal_and_a_whole_log(cluster):
     script = "test -t 0 && test -t 1 && echo terminal; echo error >&2; seq 200000"
@@ -87,6 +91,7 @@ def test_instant_jobs_lose_no_output_and_share_no_gpu(cluster):
     eventually(lambda: not cluster.job_files(), cluster.job_files)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_output_through_a_tee_that_outlives_the_script_is_kept(cluster):
     lease = cluster.detach("run", "--", "bash", "-c", "exec > >(tee copy); echo result")
@@ -94,6 +99,7 @@ def test_output_through_a_tee_that_outlives_the_script_is_kept(cluster):
     assert cluster.written("copy") == "result"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_script_without_a_first_line_runs_as_in_a_shell(cluster):
     (cluster.project / "plain").write_text('echo "got $1"\n')
@@ -101,35 +107,41 @@ def test_a_script_without_a_first_line_runs_as_in_a_shell(cluster):
     assert cluster.gpu("run", "./plain", "-g").stdout == "got -g\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_reader_that_has_had_enough_stops_the_job(cluster):
+    lease = cluster.next_id()
     script = "gpu run -- sh -c 'while echo y; do sleep 0.01; done' | head -1; exit ${PIPESTATUS[0]}"
     assert cluster.run("bash", "-c", script, code=141).stdout == "y\n"
-    cluster.reaches("1", "released")
+    cluster.reaches(lease, "released")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_client_stops_the_job(cluster, number):
+    lease = cluster.next_id()
     client = cluster.spawn("gpu", "run", "--on", "n2", "--", "sh", "-c", "echo $$; exec sleep 600")
     pid = client.stdout.readline()
     client.send_signal(number)
     assert client.wait() == 128 + number
     assert not is_running(pid)
-    assert cluster.lease("1")["state"] == "released"
+    assert cluster.lease(lease)["state"] == "released"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
 def test_a_running_job_outlives_its_client(cluster, number):
+    lease = cluster.next_id()
     client = cluster.spawn("gpu", "run", "--", *UNTIL_DONE)
-    cluster.written("started.1")
-    cluster.reaches("1", "running")
+    cluster.written(f"started.{lease}")
+    cluster.reaches(lease, "running")
     os.killpg(client.pid, number)
     client.wait()
-    assert cluster.lease("1")["state"] == "running"
+    assert cluster.lease(lease)["state"] == "running"
     cluster.finish()
-    cluster.gpu("wait", "1")
+    cluster.gpu("wait", lease)
 
 
 def test_a_secret_reaches_the_job_and_nothing_that_others_read(cluster):
@@ -148,6 +160,7 @@ def test_a_secret_reaches_the_job_and_nothing_that_others_read(cluster):
     assert [path for path in kept if secret.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_directory_that_goes_while_the_job_waits_fails_it_loudly(cluster):
     (cluster.project / "brief").mkdir()
@@ -175,12 +188,14 @@ def test_with_no_config_and_no_driver_it_says_what_to_do(lab):
     assert not lab.state_dir("laptop").exists()
 
 
+@pytest.mark.shared
 def test_a_loop_that_reads_a_file_keeps_what_the_job_did_not_read(cluster):
     (cluster.project / "list").write_text("a\n1\nb\n2\n")
     loop = """while read name; do gpu run --on n2 -- sh -c 'read n; echo $0$n' $name; done < list"""
     assert cluster.run("bash", "-c", loop).stdout == "a1\nb2\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_joined_streams_keep_their_order_and_closed_ones_do_no_harm(cluster):
     job = "gpu run -- sh -c 'for n in 1 2 3; do echo out$n; echo err$n >&2; done'"
@@ -188,16 +203,19 @@ def test_joined_streams_keep_their_order_and_closed_ones_do_no_harm(cluster):
     assert cluster.run("sh", "-c", f"{job} >&- <&-").stderr.split() == ["err1", "err2", "err3"]
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_job_outlives_the_ssh_session_that_started_it(cluster):
+    lease = cluster.next_id()
     job = "echo $$ > pid; while echo working; do sleep 0.05; done"
     ssh = cluster.spawn("ssh", "n1", f"cd {cluster.project}; gpu run -- sh -c '{job}'; echo $? > code")
     assert ssh.stdout.readline() == b"working\n"
     ssh.kill()
     assert cluster.written("code") == "141"
-    assert (cluster.lease("1")["state"], is_running(cluster.written("pid"))) == ("running", True)
+    assert (cluster.lease(lease)["state"], is_running(cluster.written("pid"))) == ("running", True)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_crash_is_reported_and_the_last_lease_needs_no_id(cluster):
     result = cluster.gpu("run", "--", "sh", "-c", "echo last words; kill -SEGV $$", code=139)

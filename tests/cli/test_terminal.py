@@ -10,8 +10,10 @@ from tests.support.terminal import needs_ssh_terminals
 from tests.support.waiting import eventually, is_running
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("node", ["n1", "n2"], ids=["here", "over ssh"])
 def test_pdb_works_and_its_output_stays_in_the_scrollback(cluster, node):
+    lease = cluster.next_id()
     (cluster.project / "debug.py").write_text("answer = 6\nbreakpoint()\nraise SystemExit(7)\n")
     terminal = cluster.terminal()
     terminal.type(f"gpu run --on {node} -- python debug.py; echo code=$?")
@@ -19,26 +21,29 @@ def test_pdb_works_and_its_output_stays_in_the_scrollback(cluster, node):
     terminal.type("p answer * 7")
     terminal.shows("\n42\n")
     terminal.type("c")
-    assert f"lease 1 has {node}:0" in terminal.shows("code=7")
+    assert f"lease {lease} has {node}:0" in terminal.shows("code=7")
     terminal.type("stty -a | grep -o ' icanon'")
     terminal.shows("\n icanon")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_ctrl_c_interrupts_the_job_and_ctrl_z_only_the_client(cluster):
+    lease = cluster.next_id()
     terminal = cluster.terminal()
     terminal.type("gpu run --on n2 -- python train.py 600")
     terminal.shows("step 1/")
     terminal.press("C-z")
     terminal.shows("Stopped")
-    steps = cluster.gpu("logs", "1").stdout.count("step")
-    eventually(lambda: f"step {steps + 1}/" in cluster.gpu("logs", "1").stdout)
+    steps = cluster.gpu("logs", lease).stdout.count("step")
+    eventually(lambda: f"step {steps + 1}/" in cluster.gpu("logs", lease).stdout)
     terminal.type("fg; echo code=$?")
     terminal.shows(f"step {steps + 1}/")
     terminal.press("C-c")
     assert "interrupted" in terminal.shows("code=130")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_the_job_has_the_terminals_size(cluster):
     terminal = cluster.terminal(columns=101, rows=33)
@@ -48,6 +53,7 @@ def test_the_job_has_the_terminals_size(cluster):
     terminal.shows("30 90")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_redirecting_one_stream_leaves_the_others_on_the_terminal(cluster):
     terminal = cluster.terminal()
@@ -60,9 +66,11 @@ def test_redirecting_one_stream_leaves_the_others_on_the_terminal(cluster):
     assert (cluster.project / "out").read_bytes() == b"hi there\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 @needs_ssh_terminals
 def test_closing_the_terminal_leaves_the_job_to_attach_to(cluster):
+    lease = cluster.next_id()
     terminal = cluster.terminal()
     terminal.type("gpu run --on n2 -- sh -c 'echo read$0; read word; echo got $word; exit 9' y")
     terminal.shows("ready")
@@ -72,10 +80,11 @@ def test_closing_the_terminal_leaves_the_job_to_attach_to(cluster):
     another.type("gpu attach")
     another.shows("ready")
     another.type("it")
-    another.shows("lease 1 failed (exit code 9)")
-    assert "got it" in cluster.gpu("logs", "1").stdout
+    another.shows(f"lease {lease} failed (exit code 9)")
+    assert "got it" in cluster.gpu("logs", lease).stdout
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_release_asks_before_stopping_live_work(cluster):
     lease = cluster.hold("--name", "precious")
@@ -115,24 +124,26 @@ def test_status_fits_80_columns_and_lets_no_escape_sequence_through(cluster):
     assert "\x1b[32m" not in terminal.tmux("capture-pane", "-pe")
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("node", ["n1", pytest.param("n2", marks=needs_ssh_terminals)], ids=["here", "over ssh"])
 def test_reserve_opens_a_shell_in_which_gpu_commands_work(cluster, node):
+    lease = cluster.next_id()
     with (cluster.nodes[node].home / ".bashrc").open("a") as bashrc:
         bashrc.write("export CUDA_VISIBLE_DEVICES=5 FROM_RC=yes\n")
     terminal = cluster.terminal(env={"MINE": "kept"})
     terminal.type(f"gpu reserve -g 2 -t 2h --on {node}")
-    terminal.shows("(lease 1)")
+    terminal.shows(f"(lease {lease})")
     terminal.type("echo $HOSTNAME $CUDA_VISIBLE_DEVICES $FROM_RC $MINE ${PWD##*/}")
-    terminal.shows(f"{node} 0,1 yes kept project")
+    terminal.shows(f"{node} 0,1 yes kept {cluster.project.name}")
     terminal.type("gpu extend 1h")
     terminal.shows("(3h left)")
 
     terminal.press("C-b", "d")
-    terminal.shows("lease 1 goes on")
-    terminal.type("gpu attach 1")
+    terminal.shows(f"lease {lease} goes on")
+    terminal.type(f"gpu attach {lease}")
     terminal.shows("(3h left)")
     terminal.type("gpu release")
-    terminal.shows("lease 1 released")
+    terminal.shows(f"lease {lease} released")
     assert cluster.states(node)[:2] == ["free", "free"]
 
 
@@ -149,6 +160,7 @@ def test_leaving_the_shell_ends_the_lease_and_spares_work_under_nohup(cluster):
     assert cluster.states("n1")[0] == "unleased"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_second_window_belongs_to_the_lease(cluster):
     lease = cluster.detach("reserve", "--gpu-ids", "2")
@@ -185,6 +197,7 @@ def test_what_a_closed_window_left_running_is_still_stopped_with_the_lease(clust
     assert not is_running(pid)
 
 
+@pytest.mark.only("n1")
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish", "dash"])
 def test_a_lapsed_shell_stays_open_and_its_next_command_sees_no_gpu(cluster, shell):
     if not shutil.which(shell):
@@ -210,6 +223,7 @@ def test_a_lapsed_shell_stays_open_and_its_next_command_sees_no_gpu(cluster, she
     assert "sees no GPU" in cluster.tmux("n1", "capture-pane", "-pJ", "-t", f"=gpu-{lease}:")
 
 
+@pytest.mark.only("n2")
 @pytest.mark.parametrize(
     ("shell", "setup"),
     [
@@ -222,7 +236,6 @@ def test_tab_completes_verbs_flags_and_nodes(cluster, shell, setup):
     if not shutil.which(shell):
         pytest.skip(f"{shell} is not installed")
     (cluster.nodes["n1"].home / ".local/share/fish/generated_completions").mkdir(parents=True)
-    cluster.configure(nodes=["n2"])
     terminal = cluster.terminal(shell="zsh -f" if shell == "zsh" else shell)
     terminal.type(f"{setup}; echo loaded > loaded")
     cluster.written("loaded")
@@ -231,18 +244,20 @@ def test_tab_completes_verbs_flags_and_nodes(cluster, shell, setup):
         terminal.shows(completed)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 @pytest.mark.parametrize("form", ["{}", "bash -c '{}'", "bash -c '{}' </dev/null"], ids=["typed", "script", "no keys"])
 def test_ctrl_c_leaves_a_loop_of_jobs(cluster, form):
     (cluster.project / "job").write_text("echo begun; exec sleep 600\n")
-    terminal = cluster.terminal()
+    terminal, lease = cluster.terminal(), cluster.next_id()
     terminal.type(form.format("for n in 1 2; do gpu run -- sh job; done"))
     terminal.shows("begun")
     terminal.press("C-c")
     terminal.wait_for_prompt()
-    assert (len(cluster.json("history")), cluster.status()["leases"]) == (1, [])
+    assert (int(cluster.next_id()), cluster.status()["leases"]) == (int(lease) + 1, [])
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_ctrl_c_on_a_script_spares_its_background_job(cluster):
     terminal = cluster.terminal()
@@ -254,6 +269,7 @@ def test_ctrl_c_on_a_script_spares_its_background_job(cluster):
     eventually(lambda: f"step {steps + 2}/" in cluster.written("nohup.out"))
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_release_asks_about_work_in_a_shell_that_has_not_reached_the_gpu_yet(cluster):
     lease = cluster.detach("reserve", "--on", "n2")
@@ -264,6 +280,7 @@ def test_release_asks_about_work_in_a_shell_that_has_not_reached_the_gpu_yet(clu
     terminal.shows("Stop tail")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_pager_down_the_pipeline_keeps_its_keys(cluster):
     pager = (

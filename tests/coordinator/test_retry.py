@@ -16,14 +16,16 @@ FAILS_ONCE = "[ -e failed ] || { touch failed; exit 1; }"
 RESUMES = "if [ -e checkpoint ]; then echo resumed on $HOSTNAME; else touch checkpoint; {}; fi"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_settings_are_kept_and_a_missing_secret_is_refused_by_name(cluster):
+    lease = cluster.next_id()
     job = ("--", "sh", "-c", 'echo "$MAX_TOKENS $HF_TOKEN"; exit 1')
     cluster.gpu("run", *job, env={"MAX_TOKENS": "512", "HF_TOKEN": "hush"}, code=1)
-    refusal = cluster.gpu("retry", "1", code=2).stderr
+    refusal = cluster.gpu("retry", lease, code=2).stderr
     assert "HF_TOKEN" in refusal and "MAX_TOKENS" not in refusal
     assert cluster.status()["leases"] == []
-    again = cluster.gpu("retry", "1", env={"HF_TOKEN": "new", "MAX_TOKENS": "8"}).stdout.strip()
+    again = cluster.gpu("retry", lease, env={"HF_TOKEN": "new", "MAX_TOKENS": "8"}).stdout.strip()
     cluster.reaches(again, "failed")
     assert cluster.gpu("logs", again).stdout == "512 new\n"
 
@@ -45,11 +47,13 @@ def test_a_second_retry_starts_nothing_while_the_first_lives_or_once_it_has_succ
     assert "give --after 3" in cluster.gpu("run", "--after", "1", "true", code=2).stderr
 
 
+@pytest.mark.shared
 def test_a_sweep_leaves_out_the_members_that_were_retried_alone(cluster):
+    lease = cluster.next_id()
     job = "echo $GPU_ARRAY_INDEX >> ran; [ -e mended ]"
     cluster.gpu("run", "--array", "0-2", "--", "sh", "-c", job, code=1)
     (cluster.project / "mended").touch()
-    for what in ("1.1", "1", "1", "1.2"):
+    for what in (f"{lease}.1", lease, lease, f"{lease}.2"):
         cluster.gpu("wait", cluster.gpu("retry", what).stdout.strip())
     assert sorted(cluster.written("ran").split()) == list("001122")
 
@@ -68,21 +72,25 @@ def test_failed_members_that_are_too_scattered_to_list_in_a_request_are_retried(
     assert again["sweep"]["states"]["queued"] == 20_000 - len(numbers)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_advice_to_retry_is_given_only_where_retry_would_work(cluster):
+    lease = cluster.next_id()
     cluster.gpu("run", "-d", "sh", "-c", f"{UNTIL_DONE[-1]}; exit 1")
-    follower = cluster.detach("run", "--after", "1", "true")
+    follower = cluster.detach("run", "--after", lease, "true")
     cluster.finish()
     cluster.reaches(follower, "failed")
     assert "gpu retry" not in cluster.gpu("run", "--after", follower, "true", code=2).stderr
-    assert "`gpu retry 1`" in cluster.gpu("run", "--after", "1", "true", code=2).stderr
-    assert "gpu retry" not in cluster.gpu("run", "--after", "1", "true", env={"GPU_USER": "kim"}, code=2).stderr
+    assert f"`gpu retry {lease}`" in cluster.gpu("run", "--after", lease, "true", code=2).stderr
+    assert "gpu retry" not in cluster.gpu("run", "--after", lease, "true", env={"GPU_USER": "kim"}, code=2).stderr
 
 
+@pytest.mark.shared
 def test_the_ids_that_a_retry_prints_cover_every_member(cluster):
+    lease = cluster.next_id()
     cluster.gpu("run", "--array", "0-1", "--", "sh", "-c", 'exit "${CODE:-1}"', code=1)
-    alone = cluster.gpu("retry", "1.0", "-e", "CODE=0").stdout.strip()
-    both = cluster.gpu("retry", "1", "-e", "CODE=5").stdout.strip()
+    alone = cluster.gpu("retry", f"{lease}.0", "-e", "CODE=0").stdout.strip()
+    both = cluster.gpu("retry", lease, "-e", "CODE=5").stdout.strip()
     assert both.split(",")[:-1] == [alone]
     cluster.gpu("wait", both, code=5)
 

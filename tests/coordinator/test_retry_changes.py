@@ -39,10 +39,12 @@ def test_a_completed_job_runs_again_at_each_call_and_a_failure_of_that_is_retrie
     assert [cluster.lease(each)["retry_of"] for each in ("4", "5", retry(cluster, "5"))] == ["1", "4", "5"]
 
 
+@pytest.mark.shared
 def test_a_completed_sweep_or_member_runs_again_and_a_failed_sweep_only_in_part(cluster):
+    lease = cluster.next_id()
     job = "echo $GPU_ARRAY_INDEX >> ran; [ $GPU_ARRAY_INDEX != ${BAD:-none} ]"
     cluster.gpu("run", "--array", "0-2", "--", "sh", "-c", job)
-    cluster.gpu("wait", second := retry(cluster, "1", "-e", "BAD=1"), code=1)
+    cluster.gpu("wait", second := retry(cluster, lease, "-e", "BAD=1"), code=1)
     cluster.gpu("wait", retry(cluster, f"{second}.2"))
     cluster.gpu("wait", retry(cluster, second, "-e", "BAD="))
     assert sorted(cluster.written("ran").split()) == list("00111222")
@@ -125,10 +127,12 @@ def test_the_job_file_follows_the_new_flags(cluster):
     cluster.gpu("wait", retry(cluster, "4", "--restart"))
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_share_is_refused_if_the_kept_environment_would_switch_its_limit_off(cluster):
+    lease = cluster.next_id()
     cluster.gpu("run", "-e", "PYTORCH_CUDA_ALLOC_CONF=", "true")
-    assert "PYTORCH_CUDA_ALLOC_CONF" in cluster.gpu("retry", "1", "--share", "1G", code=2).stderr
+    assert "PYTORCH_CUDA_ALLOC_CONF" in cluster.gpu("retry", lease, "--share", "1G", code=2).stderr
 
 
 def test_a_job_leaves_a_node_that_is_down_only_if_its_command_can_be_read(cluster):

@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 
+import pytest
+
 from gpucoord.lifecycle.steps import port_for
 from gpucoord.node_programs.common import procs
 from tests.support.waiting import eventually, is_running
@@ -34,6 +36,7 @@ def test_each_rank_knows_its_place_and_has_its_own_log(cluster):
     assert_nothing_is_left(cluster)
 
 
+@pytest.mark.shared
 def test_a_port_that_a_stranger_has_is_passed_over(cluster):
     lease = cluster.detach("run", *TWO, "--after", cluster.hold(), "--", "sh", "-c", "echo $MASTER_PORT > port")
     token = cluster.ask("track", lease=lease)["token"]
@@ -91,6 +94,7 @@ def test_all_ranks_are_restarted_together_and_released_together(lab):
     assert_nothing_is_left(lab)
 
 
+@pytest.mark.shared
 def test_a_reservation_has_a_shell_on_each_node(cluster):
     lease = cluster.detach("reserve", *TWO)
     cluster.tmux("n2", "send-keys", "-t", f"=gpu-{lease}:", "echo $NODE_RANK > rank; exit", "Enter")

@@ -53,6 +53,7 @@ def test_gpu_run_refuses_a_broken_script_and_runs_those_that_work(cluster):
         assert cluster.gpu("run", "--", "./x.sh").stdout == "hi\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_detached_job_that_would_wait_for_its_program_is_refused(cluster):
     for command in ("python -", "python3 -u - 7", "bash", "sh -s"):
@@ -61,6 +62,7 @@ def test_a_detached_job_that_would_wait_for_its_program_is_refused(cluster):
     assert cluster.gpu("run", "--", "python", "-", input=b"print(6 * 7)").stdout == "42\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_file_that_only_this_shell_has_open_is_refused_with_a_way_that_works(cluster):
     for command in ("cat <(echo hi)", "cat --number=<(echo hi)", "cat /dev/fd/3 3<train.py"):

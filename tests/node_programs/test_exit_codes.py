@@ -14,22 +14,26 @@ from tests.support.waiting import eventually, is_running
 POLITE = ["bash", "-c", 'trap "exit 0" TERM; echo $$ > started.$GPU_LEASE_ID; sleep 99 & wait']
 
 
+@pytest.mark.shared
 def test_a_job_that_exits_with_0_at_its_limit_gives_124(cluster):
+    lease = cluster.next_id()
     assert "time" in cluster.gpu("run", "-t", "2s", "--strict", "--", *POLITE, code=124).stderr
-    cluster.gpu("wait", "1", code=124)
-    assert [cluster.lease("1")[key] for key in ("state", "exit_code")] == ["expired", 0]
-    assert "never start" in cluster.gpu("run", "--after", "1", "true", code=2).stderr
+    cluster.gpu("wait", lease, code=124)
+    assert [cluster.lease(lease)[key] for key in ("state", "exit_code")] == ["expired", 0]
+    assert "never start" in cluster.gpu("run", "--after", lease, "true", code=2).stderr
     cluster.gpu("run", "--array", "0-1", "-t", "2s", "--strict", "--", *POLITE, code=124)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_job_that_is_released_gives_143(cluster):
+    lease = cluster.next_id()
     foreground = cluster.spawn("gpu", "run", "--on", "n2", "--", *POLITE)
-    cluster.written("started.1")
-    cluster.gpu("release", "1")
+    cluster.written(f"started.{lease}")
+    cluster.gpu("release", lease)
     assert foreground.wait(40) == 143
-    cluster.gpu("wait", "1", code=143)
-    assert cluster.lease("1")["exit_code"] == 0
+    cluster.gpu("wait", lease, code=143)
+    assert cluster.lease(lease)["exit_code"] == 0
 
 
 def test_a_released_job_or_sweep_gives_143_and_can_be_retried(cluster):
@@ -58,6 +62,7 @@ def test_a_job_that_exits_with_0_on_ctrl_c_has_not_completed_unless_more_was_typ
         terminal.shows(f"code {code}.")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_work_that_was_left_on_a_gpu_and_fails_there_fails_the_job_and_a_helper_does_not(cluster):
     crashes = cluster.detach("run", "--", "sh", "-c", "(python train.py 6; exit 7) &")
@@ -76,6 +81,7 @@ def test_a_foreground_job_gives_124_at_its_limit_without_the_coordinator(cluster
     assert foreground.wait(40) == 124
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_job_that_a_shutdown_stops_has_not_completed(cluster):
     lease = cluster.detach("run", "--", *POLITE)
@@ -87,6 +93,7 @@ def test_a_job_that_a_shutdown_stops_has_not_completed(cluster):
     assert cluster.state_of(lease) == "lost"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_lease_lasts_while_what_the_job_left_is_at_work(cluster):
     kinds = {"gpu": "python train.py 6", "cpu": "python -c 'import time\nwhile time.process_time() < 5: pass'"}

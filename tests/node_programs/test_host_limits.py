@@ -178,6 +178,7 @@ def test_every_way_into_a_lease_has_its_cpus(cluster, report):
         assert seen(cluster, way)[:3] == (cpus, "2", ""), way
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_jobs_output_starts_in_the_first_column_after_the_line_about_its_ram(cluster):
     terminal = cluster.terminal(columns=250)
@@ -185,6 +186,7 @@ def test_a_jobs_output_starts_in_the_first_column_after_the_line_about_its_ram(c
     assert "\n654\n" in terminal.shows("654")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_start_up_file_may_set_a_thread_count(cluster):
     cluster.add_to_file("n1", ".profile", "export OMP_NUM_THREADS=5")
@@ -192,6 +194,7 @@ def test_a_start_up_file_may_set_a_thread_count(cluster):
     assert cluster.gpu("run", "--on", "n1", "--cpus", "2", "--", *job).stdout == "5 2\n"
 
 
+@pytest.mark.shared
 def test_a_job_that_a_lease_submits_has_none_of_its_limits(cluster, report):
     inner = "; ".join(f"gpu run --on {node} -- {report(node)}" for node in cluster.nodes)
     lease = cluster.detach("run", "--on", "n1", "--cpus", "1", "--", "sh", "-c", f"{report('outer')}; {inner}")

@@ -18,6 +18,7 @@ PATH=$CONDA_PREFIX/bin:$PATH; PS1="(base) $PS1"; alias mine='echo my alias'
 """
 
 
+@pytest.mark.shared
 def test_a_job_that_is_bash_reads_no_bashrc(cluster):
     for node in cluster.nodes:
         cluster.add_to_file(node, ".bashrc", "export CUDA_VISIBLE_DEVICES=7 WHICH=base")
@@ -26,6 +27,7 @@ def test_a_job_that_is_bash_reads_no_bashrc(cluster):
         assert cluster.gpu("run", "--on", node, "--gpu-ids", "1", *command, env=by_ssh).stdout == "mine 1\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_shell_that_does_read_start_up_files_keeps_the_leases_gpus(cluster):
     for shell, file, line in [
@@ -40,6 +42,7 @@ def test_a_shell_that_does_read_start_up_files_keeps_the_leases_gpus(cluster):
         assert cluster.gpu("run", "--gpu-ids", "2", "--on", "n1", "--", *job).stdout == "2\n", shell
 
 
+@pytest.mark.shared
 def test_limits_and_priorities_follow_the_job_and_not_the_tmux_server(cluster):
     for node in cluster.nodes:
         report = "ulimit -Sn; ulimit -Sc; ulimit -Ss; umask; nice; ionice; grep Cpus_allowed_list /proc/self/status"
@@ -56,17 +59,20 @@ def test_limits_and_priorities_follow_the_job_and_not_the_tmux_server(cluster):
         )
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_reservation_has_the_environment_that_was_active_and_the_aliases_of_the_start_up_files(cluster):
+    lease = cluster.next_id()
     cluster.add_to_file("n1", ".bashrc", CONDA_HOOK)
     terminal = cluster.terminal(columns=200)
     activate = "PATH=/opt/vision/bin:${PATH#/opt/base/bin:} CONDA_PREFIX=/opt/vision CONDA_DEFAULT_ENV=vision"
     terminal.type(f"export {activate} CONDA_PROMPT_MODIFIER='(vision) '; gpu reserve --on n1")
-    terminal.shows("(vision) [demo] n1 (lease 1)")
+    terminal.shows(f"(vision) [demo] n1 (lease {lease})")
     terminal.type('mine; echo "in $CONDA_DEFAULT_ENV ${PATH%%:*}."')
     assert "my alias" in terminal.shows("in vision /opt/vision/bin.")
 
 
+@pytest.mark.shared
 def test_exported_functions_reach_a_job_and_bash_env_does_not_move_it(cluster):
     for node in cluster.nodes:
         (cluster.project / "init.sh").write_text("export CUDA_VISIBLE_DEVICES=7 READ=yes")
@@ -84,6 +90,7 @@ def test_tmpdir_travels_only_to_where_it_exists(lab):
     assert lab.gpu("run", "--on", "n2", "-e", "TMPDIR", *job, env=env).stdout == f"{scratch}\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_share_whose_limit_pytorch_would_ignore_is_refused_with_a_fix_that_works(cluster):
     older = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -94,6 +101,7 @@ def test_a_share_whose_limit_pytorch_would_ignore_is_refused_with_a_fix_that_wor
     cluster.gpu("run", "true", env=older)
 
 
+@pytest.mark.shared
 def test_pythonpath_is_for_the_job_and_not_for_gpu(cluster):
     for name in ("json", "enum", "re", "argparse", "socket"):
         (cluster.project / f"lib/{name}.py").parent.mkdir(exist_ok=True)
@@ -104,6 +112,7 @@ def test_pythonpath_is_for_the_job_and_not_for_gpu(cluster):
         assert result.stdout == f"{cluster.project}/lib\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_job_that_nobody_watches_starts_no_pager(cluster):
     assert shutil.which("less")
@@ -128,6 +137,7 @@ def test_a_job_that_waits_for_a_key_is_reported_to_its_owner(cluster):
     assert f"gpu attach {asking[0]}" in "".join(heard)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_torchrun_is_told_of_the_gpus_and_of_the_time_to_save(cluster):
     listing = cluster.gpu("run", "-g", "2", "--", "env", stdin=subprocess.DEVNULL).stdout

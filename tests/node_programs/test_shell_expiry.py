@@ -51,6 +51,7 @@ def test_a_script_loses_its_gpus_when_the_time_is_up_and_keeps_those_of_a_later_
     assert (result.stdout, result.stderr.count("sees no GPU")) == ("[]\n[3]\n", 1)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_loop_that_is_piped_loses_its_gpus_too(cluster):
     loop = 'for step in 1 2; do echo "[$CUDA_VISIBLE_DEVICES]"; gpu release; done | cat'
@@ -59,6 +60,7 @@ def test_a_loop_that_is_piped_loses_its_gpus_too(cluster):
         assert cluster.run(*shell.split(), "-c", script).stdout == "[2]\n[]\n", shell
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_script_is_not_disturbed_by_the_end_of_its_lease(cluster):
     slow = "gpu wait $GPU_LEASE_ID; sleep 1"
@@ -71,6 +73,7 @@ def test_a_script_is_not_disturbed_by_the_end_of_its_lease(cluster):
         assert (process.communicate(timeout=90)[0], process.returncode) == (b"work\n7\nline\n1 []\n", 0), shell
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_tcsh_script_is_not_disturbed_either(cluster):
     lines = [EXPORTS["tcsh"], "gpu release", "false", 'echo "$status [$CUDA_VISIBLE_DEVICES]"', ""]
@@ -78,6 +81,7 @@ def test_a_tcsh_script_is_not_disturbed_either(cluster):
     assert cluster.run("tcsh", "-f", "job.csh").stdout == "1 []\n"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_the_check_changes_nothing_that_a_bash_script_can_see(cluster):
     script = 'set -ex; true last; echo $_; true | (exit 3) | true; echo "${PIPESTATUS[@]}"'
@@ -179,6 +183,7 @@ def test_a_shell_that_was_started_by_hand_inside_it_is_closed(cluster):
     terminal.shows("no GPU is visible")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 @pytest.mark.parametrize("line", ["exec zsh", "exec tmux", "read answer", "exit"])
 def test_a_start_up_file_that_takes_over_a_login_is_named_with_its_guard(cluster, line):

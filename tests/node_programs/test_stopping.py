@@ -37,6 +37,7 @@ def test_release_leaves_no_child_and_touches_nothing_else(cluster):
     eventually(lambda: cluster.tmux("n2", "ls", "-F", "#S") == f"gpu-{neighbour}\n")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_what_a_failed_job_leaves_running_is_stopped_and_named(cluster):
     result = cluster.gpu("run", "--", "sh", "-c", f"{SIX_KINDS_OF_CHILD}\nexit 3", code=3)
@@ -44,6 +45,7 @@ def test_what_a_failed_job_leaves_running_is_stopped_and_named(cluster):
     assert [pid for pid in cluster.written("pids").split() if is_running(pid)] == []
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_job_gets_term_first_and_kill_if_it_stays(cluster):
     lease = cluster.detach("run", "--", "sh", "-c", f"trap 'echo saved > checkpoint' TERM; {UNTIL_DONE[-1]}")
@@ -53,6 +55,7 @@ def test_a_job_gets_term_first_and_kill_if_it_stays(cluster):
     assert cluster.reaches(lease, "released")["signal"] == signal.SIGKILL
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_release_with_no_id_never_guesses(cluster):
     assert "no lease" in cluster.gpu("release", code=1).stderr
@@ -80,6 +83,7 @@ def test_a_strict_limit_holds_with_the_coordinator_down(cluster):
     assert cluster.reaches("1", "expired")["exit_code"] == 143
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_extending_moves_a_strict_limit(cluster):
     extended = cluster.hold("-t", "6s", "--strict")
@@ -90,6 +94,7 @@ def test_extending_moves_a_strict_limit(cluster):
     assert "too late" in cluster.gpu("extend", witness, "1h", code=1).stderr
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_job_past_a_plain_limit_is_told_and_keeps_running(cluster):
     lease = cluster.hold("-t", "1s")
@@ -107,6 +112,7 @@ def test_a_killed_supervisor_is_proof_that_the_lease_is_lost(cluster):
     cluster.gpu("wait", lease, code=1)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_job_behind_a_tee_can_still_save_its_checkpoint(cluster):
     (cluster.project / "job").write_text(

@@ -22,6 +22,7 @@ def attaches(cluster, lease, **options):
     terminal.shows(f"lease {lease} completed")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_attach_uses_the_servers_own_program(cluster):
     lease = cluster.detach("run", *PROMPTS)
@@ -83,6 +84,7 @@ def test_logind_killing_jobs_at_logout_is_noticed(tmp_path, monkeypatch):
     assert tmux.ends_at_logout(str(config))
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_job_outlives_its_tmux_server(cluster):
     lease = cluster.detach("run", "--", "sh", "-c", f"{UNTIL_DONE[-1]}; echo after; exit 5")
@@ -105,6 +107,7 @@ def test_a_stalled_tmux_server_does_not_stall_the_job(cluster):
     assert cluster.gpu("logs", lease).stdout.count("\n") == 500000
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_a_huge_paste_that_the_job_never_reads_harms_nothing(cluster):
     lease = cluster.hold()

@@ -65,7 +65,7 @@ print("workers have", sorted(ray.get([each.gpu.remote() for each in workers])))
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")  # so that it skips a test before that has started a Slurm
 def programs():
     if not os.environ.get("GPUCOORD_RECIPES"):
         pytest.skip("`scripts/test-recipes` installs PyTorch, JupyterLab and Ray for these")

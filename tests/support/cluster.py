@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -117,6 +118,11 @@ class Cluster(Lab, User):
             if (tracking := self.ask("track", lease=lease_id))
             else super().state_of(lease_id)
         )
+
+    def next_id(self):
+        """Return the id that the next lease will get."""
+        with contextlib.closing(sqlite3.connect(f"{self.ledger_path.as_uri()}?mode=ro", uri=True)) as db:
+            return str(db.execute("SELECT coalesce(max(id), 0) + 1 FROM leases").fetchone()[0])
 
     def work_by_hand(self, node, index, mib=5000, kind="C", name="python", **options):
         process = self.spawn("sleep", "600", **options)

@@ -24,7 +24,7 @@ sys.exit(main())
 @pytest.fixture
 def remote(site):
     """bob's laptop shares no files. His ssh config knows only the bastion, and the coordinator's machine behind it."""
-    site.build(head=0, n1=1, n2=2, bastion=0, laptop=0).serve()
+    site.build(people=("ann", "bob"), head=0, n1=1, n2=2, bastion=0, laptop=0).serve()
     bob = site.bob.on("laptop")
     bob.project = bob.env["HOME"]
     ports = {name: site.nodes[name].sshd.port for name in ("head", "bastion")}
@@ -260,7 +260,7 @@ def test_a_teammate_runs_a_sweep_many_nodes_and_a_retry_through_their_own_gates(
     bob.gpu("wait", bob.gpu("retry", "2", "-e", "LESS=5").stdout.strip())
 
 
-def test_a_retry_from_a_laptop_moves_to_another_nodes_login(remote):
+def test_from_a_laptop_a_retry_moves_to_another_nodes_login_and_a_share_is_checked_against_the_login(remote):
     laptop, job = remote.laptop, ("--", "sh", "-c", 'echo $(hostname) $A $SITE "$(pwd)"')
     laptop.join()
     for name in ("n1", "n2"):
@@ -270,9 +270,6 @@ def test_a_retry_from_a_laptop_moves_to_another_nodes_login(remote):
     laptop.gpu("wait", again := laptop.gpu("retry", "1", "--on", "n2").stdout.strip())
     assert laptop.gpu("logs", again).stdout == f"n2 1 of-n2 {remote.bob.on('n2').env['HOME']}\n"
 
-
-def test_a_share_is_refused_if_the_nodes_login_would_switch_pytorchs_limit_off(remote):
-    remote.laptop.join()
     bob = remote.bob.on("n1")
-    bob.prepend(bob.home / ".profile", "export PYTORCH_CUDA_ALLOC_CONF=")
-    assert "rename it" in remote.laptop.gpu("run", "--on", "n1", "--share", "1G", "true", code=2).stderr
+    bob.prepend(bob.home / ".profile", "export PYTORCH_CUDA_ALLOC_CONF=")  # This would switch PyTorch's limit off.
+    assert "rename it" in laptop.gpu("run", "--on", "n1", "--share", "1G", "true", code=2).stderr

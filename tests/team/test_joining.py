@@ -200,7 +200,7 @@ def test_a_teammates_work_outlives_the_coordinator_and_its_gate_goes_when_it_is_
     eventually(lambda: not team.ann.run("pgrep", "-u", team.bob.name, "-f", "gate.py", code=None).stdout)
 
 
-def test_somebody_who_has_not_joined_gets_the_join_line_and_no_ledger(team):
+def test_somebody_who_has_not_joined_gets_the_join_line_and_no_ledger_and_a_member_learns_whom_to_ask(team):
     line = f"gpu join {team.address}"
     for eve in (team.eve, team.eve.on("n2")):
         assert line in eve.gpu().stderr
@@ -211,6 +211,10 @@ def test_somebody_who_has_not_joined_gets_the_join_line_and_no_ledger(team):
         for words in ("", "run -- true", "init", "serve -d", "serve"):
             assert line in eve.gpu(*words.split(), code=69).stderr
         assert not eve.state.exists()
+    for bob in (team.bob, team.bob.on("n2")):
+        error = bob.gpu("status", code=69).stderr
+        assert team.ann.name in error and "gpu serve -d" in error
+        assert "taken its place" not in error and "gpu leave" not in error
     assert f"ask {team.ann.name}" in team.bob.gpu("serve", "-d", code=77).stderr
     team.eve.on("n2").gpu("serve", "-d", "--take-over")
 
@@ -315,11 +319,3 @@ def test_leave_removes_what_was_kept_for_retry(team):
     assert has_the_key()
     team.bob.gpu("leave")
     assert not has_the_key()
-
-
-def test_a_member_is_told_that_a_stopped_coordinator_is_down_and_whom_to_ask(team):
-    team.ann.gpu("serve", "--stop")
-    for bob in (team.bob, team.bob.on("n2")):
-        error = bob.gpu("status", code=69).stderr
-        assert team.ann.name in error and "gpu serve -d" in error
-        assert "taken its place" not in error and "gpu leave" not in error

@@ -50,6 +50,7 @@ def test_a_command_has_the_leases_surroundings_and_my_streams(cluster, place):
     assert cluster.state_of(lease) == "running"
 
 
+@pytest.mark.shared
 def test_it_behaves_in_pipelines_and_scripts(cluster):
     lease = cluster.hold("--on", "n2")
     cluster.add_to_file("n2", ".profile", "export CUDA_VISIBLE_DEVICES=7")
@@ -73,6 +74,7 @@ def test_it_behaves_in_pipelines_and_scripts(cluster):
     assert talk.communicate() == (b"", b"") and talk.returncode == 0
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_reaches_the_command_although_its_input_is_blocked(cluster, number):
@@ -86,6 +88,7 @@ def test_a_signal_reaches_the_command_although_its_input_is_blocked(cluster, num
     assert cluster.state_of(lease) == "running"
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_on_a_terminal(cluster):
     cluster.add_to_file("n2", ".bashrc", "export CUDA_VISIBLE_DEVICES=7")
@@ -113,6 +116,7 @@ def test_on_a_terminal(cluster):
     terminal.shows("left=5")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_its_processes_are_the_leases_and_a_release_waits_for_them(cluster):
     lease = reserve(cluster, "--on", "n2")
@@ -200,6 +204,7 @@ def test_a_reservation_that_ends_by_itself_stops_what_is_idle_and_spares_what_wo
     eventually(lambda: procs.Stat(int(busy)).cpu_s > worked_s + 2)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_work_outlives_its_client_and_a_prompt_does_not(cluster):
     lease = reserve(cluster, "--on", "n2")
@@ -219,6 +224,7 @@ def test_work_outlives_its_client_and_a_prompt_does_not(cluster):
     eventually(lambda: not is_running(shell))
 
 
+@pytest.mark.shared
 def test_each_node_of_a_lease_and_each_member_of_a_sweep_can_be_entered(cluster):
     lease = cluster.hold("--nodes", "2")
     ranks = {cluster.gpu("exec", lease, "--on", node, "--", "printenv", "NODE_RANK").stdout for node in ("n1", "n2")}
@@ -229,6 +235,7 @@ def test_each_node_of_a_lease_and_each_member_of_a_sweep_can_be_entered(cluster)
     assert cluster.gpu("exec", f"{sweep}.4", "--", "printenv", "GPU_ARRAY_INDEX").stdout == "4\n"
 
 
+@pytest.mark.shared
 def test_refusals_name_the_cause(cluster):
     held = cluster.hold("--on", "n2", "-g", "2")
     waiting = cluster.hold("--on", "n2")
@@ -245,9 +252,3 @@ def test_refusals_name_the_cause(cluster):
         ([held, "--no", "--", "true"], "unrecognized"),
     ]:
         assert cause in cluster.gpu("exec", *words, code=2).stderr
-
-
-def test_an_admin_cannot_enter_a_teammates_lease(team):
-    lease = reserve(team.bob, "--on", "n2")
-    assert team.bob.gpu("exec", lease, "--", "whoami").stdout == f"{team.bob.name}\n"
-    assert f"is {team.bob.name}'s" in team.ann.gpu("exec", lease, "--", "whoami", code=77).stderr

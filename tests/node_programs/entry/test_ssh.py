@@ -108,6 +108,10 @@ def test_only_the_owner_gets_in_and_only_while_it_runs(team):
     hers = ann.hold("--on", "n2")
     assert ann.run("ssh", f"gpu-lease-{hers}-on-N2", "hostname").stdout == "n2\n"
 
+    his = reserve(bob, "--on", "n2")
+    assert bob.gpu("exec", his, "--", "whoami").stdout == f"{bob.name}\n"
+    assert f"is {bob.name}'s" in ann.gpu("exec", his, "--", "whoami", code=77).stderr  # although she is an admin
+
 
 def test_each_lease_has_an_editors_server_of_its_own_and_shares_its_downloads(laptop):
     there = laptop.on("n2")
