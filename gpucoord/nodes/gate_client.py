@@ -162,9 +162,11 @@ class GateClient:
                     await self._new_orders.wait()
 
     async def _give(self, order: Order) -> str | None:
-        """Send the order. Return why it failed, or None."""
-        answer = await self._ask(order)
-        return printable(str(answer["failed"])[:LONGEST_LABEL]) if "failed" in answer else None
+        """Send the order. Return why it failed, or None. A waiting client says what failed, and needs the cause."""
+        if "failed" not in (answer := await self._ask(order)):
+            return None
+        why = answer.get("cause") if order.verb in AWAITED_VERBS else None
+        return printable(str(why or answer["failed"])[:LONGEST_LABEL])
 
     async def _ask(self, order: Order) -> dict[str, Any]:
         args = dict(order.args)

@@ -60,7 +60,7 @@ def test_the_key_restarts_no_job_and_opens_no_shell_that_was_not_asked_for(site)
     eventually(lambda: list(site.bob.state.glob("runs/*/main.exit")))
     assert [path.name for path in site.bob.state.glob("jobs/*")] == [f"{token}.n2.json"]
     for node in site.nodes:
-        assert [list(answer) for answer in give_orders(site, node, *again)] == [["failed"]] * 2
+        assert [list(answer) for answer in give_orders(site, node, *again)] == [["failed", "cause"]] * 2
         give_orders(site, node, ("start", "0" * 32, 1, START | {"shell": True}))
         assert not list(site.bob.state.glob(f"runs/{'0' * 32}*/lease.json"))
     assert give_orders(site, "n1", ("start", token, 1, START)) == [{"done": True, "answer": None}]  # as if repeated

@@ -3,6 +3,7 @@
 import shlex
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpucoord.api.cluster import Part
 from gpucoord.common.errors import BadRequest, NotYours
@@ -11,6 +12,7 @@ from gpucoord.coordinator.cycle import Coordinator
 from gpucoord.coordinator.fleet.pollers import FIRST_READING_S
 from gpucoord.coordinator.fleet.team import Origin
 from gpucoord.coordinator.job_retries import Retry
+from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease
 from gpucoord.model.messages import Message, OutboxRow
 from gpucoord.model.needs import LONGEST_LABEL
@@ -25,6 +27,11 @@ STOPPING = "the coordinator is stopping: try again when it is back"
 def check_note(note: str | None) -> None:
     if len(note or "") > LONGEST_LABEL:
         raise BadRequest(f"--note must be at most {LONGEST_LABEL} characters: shorten it")
+
+
+class Undelivered(NamedTuple):
+    node: str
+    refusal: str | None  # None if the node did not answer in time
 
 
 class Session:
@@ -100,6 +107,29 @@ class Session:
         if lease.request.attended and not lease.ended and lease.id not in self._attended:
             self._attended.add(lease.id)
             self.coordinator.waiting_clients.attend(lease.id)
+
+    def live_members(self, sweep: Lease) -> list[Lease]:
+        return [lease for lease in self.ledger.live.values() if lease.sweep == sweep.id]
+
+    async def deliver_now(self, changes: Sequence[Change]) -> list[Undelivered]:
+        """Commit the changes, and wait for their orders. One that came hours late would surprise, so it is dropped."""
+        coordinator, outbox = self.coordinator, self.ledger.outbox
+        earlier, refusals = set(outbox), coordinator.node_events.refusals
+        coordinator.commit(changes, time.time())
+        nodes = {order_id: order.node for order_id, order in outbox.items() if order_id not in earlier}
+        refusals.update(dict.fromkeys(nodes))
+        undelivered = []
+        try:
+            patience = coordinator.config.settings.coordinator.timeout
+            await coordinator.until(lambda: nodes.keys().isdisjoint(self.ledger.outbox), patience)
+        finally:
+            for order_id, node in nodes.items():
+                if refusal := refusals.pop(order_id):
+                    undelivered.append(Undelivered(node, refusal))
+                elif order_id in self.ledger.outbox:
+                    self.ledger.delivered(order_id)
+                    undelivered.append(Undelivered(node, None))
+        return undelivered
 
     async def settled_snapshot(self) -> Snapshot:
         """Wait briefly for the readings that are on their way, so that an answer is not out of date as it is given."""

@@ -300,7 +300,7 @@ def serve(gate: Gate, **more_facts: object) -> None:
                     wire.send(superseded=error.later)
                     return
                 except REFUSED as error:
-                    wire.send(failed=f"could not {order.get('verb')}: {error}")
+                    wire.send(failed=f"could not {order.get('verb')}: {error}", cause=str(error))
                 else:
                     wire.send(done=True, answer=answer)
         for (token, attempt), watch in list(gate.watches.items()):

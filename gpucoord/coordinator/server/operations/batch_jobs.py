@@ -27,13 +27,13 @@ async def send_signal(session: Session, op: ops.SendSignal) -> None:
         raise GpuError(f"lease {lease.label} is {session.lease(op.lease).state}, and only a running job gets signals")
     # The serial number lets the gate know an order that it gets twice.
     args = {"serial": secrets.randbits(48), "number": op.signal, "to_steps": op.to_steps, "to_script": op.to_script}
-    orders = [Order(job.nodes[0], "signal", job.token, job.attempt, args, job.runs_as) for job in jobs]
-    changes = [
-        Change(job, "signalled", (order,), f"signal {op.signal}") for job, order in zip(jobs, orders, strict=True)
-    ]
-    session.coordinator.commit(changes, time.time())
-    if problem := await _deliver_now(session, orders):
-        raise GpuError(f"lease {lease.label} did not get the signal: {problem}")
+    changes = []
+    for job in jobs:
+        order = Order(job.nodes[0], "signal", job.token, job.attempt, args, job.runs_as)
+        changes.append(Change(job, "signalled", (order,), f"signal {op.signal}"))
+    if undelivered := await session.deliver_now(changes):
+        why = undelivered[0].refusal or f"{undelivered[0].node} did not answer in time. Try again"
+        raise GpuError(f"lease {lease.label} did not get the signal: {why}")
 
 
 async def requeue(session: Session, op: ops.Requeue) -> Tracking:
@@ -51,25 +51,8 @@ async def _jobs(session: Session, label: str) -> list[Lease]:
 
     def find() -> list[Lease]:
         lease = session.lease(label)
-        return [each for each in session.ledger.live.values() if each.sweep == lease.id] if lease.is_sweep else [lease]
+        return session.live_members(lease) if lease.is_sweep else [lease]
 
     patience = session.coordinator.config.settings.coordinator.timeout
     await session.coordinator.until(lambda: all(job.state is not State.STARTING for job in find()), patience)
     return find()
-
-
-async def _deliver_now(session: Session, orders: list[Order]) -> str | None:
-    """Return what went wrong, if anything. A signal that came hours late would surprise, so it is then withdrawn."""
-    coordinator, ledger = session.coordinator, session.ledger
-    nodes = {order_id: order.node for order_id, order in ledger.outbox.items() if order in orders}
-    refusals = coordinator.node_events.refusals
-    refusals.update(dict.fromkeys(nodes))
-    try:
-        patience = coordinator.config.settings.coordinator.timeout
-        await coordinator.until(lambda: nodes.keys().isdisjoint(ledger.outbox), patience)
-    finally:
-        problems = [why.removeprefix("could not signal: ") for each in nodes if (why := refusals.pop(each))]
-        for order_id in nodes.keys() & ledger.outbox.keys():
-            ledger.delivered(order_id)
-            problems.append(f"{nodes[order_id]} did not answer in time. Try again")
-    return next(iter(problems), None)

@@ -83,7 +83,7 @@ async def release(session: Session, op: ops.Release) -> Tracking:
     if lease.id == UNMADE:
         lease = replace(lease, id=session.ledger.newest_id + 1)
     if lease.is_sweep:
-        session.coordinator.commit(sweeps.release(lease, _live_members(session, lease), user, now, op.force, note), now)
+        session.coordinator.commit(sweeps.release(lease, session.live_members(lease), user, now, op.force, note), now)
     elif change := steps.release(lease, user, now, op.force, note):
         session.coordinator.commit([change], now)
     return tracking(session, op.lease)
@@ -98,7 +98,7 @@ async def extend(session: Session, op: ops.Extend) -> Extension:
     if lease.id == UNMADE:
         raise GpuError(f"lease {lease.label} is not in line yet: extend it once it is, or all of sweep {lease.sweep}")
     snapshot, changes, refusal = coordinator.snapshot(now), [], None
-    for member in filter(_can_be_extended, _live_members(session, lease)):
+    for member in filter(_can_be_extended, session.live_members(lease)):
         changes.append(steps.extend(member, op.seconds, snapshot.policy, now))
         check_extension(member, changes[-1].lease, snapshot, now)
     if lease.lent and not lease.is_open_booking(now):  # At its end, it lost the GPUs that it had lent.
@@ -144,10 +144,6 @@ async def notices(session: Session, op: ops.TakeNotices) -> list[Notice]:
 
 def _can_be_extended(lease: Lease) -> bool:
     return not lease.ended and (lease.state is not State.STOPPING or lease.comes_back)
-
-
-def _live_members(session: Session, sweep: Lease) -> list[Lease]:
-    return [lease for lease in session.ledger.live.values() if lease.sweep == sweep.id]
 
 
 def live_view(session: Session, caller: Caller, lease: Lease, incidents: Sequence[Incident] = ()) -> LeaseView:

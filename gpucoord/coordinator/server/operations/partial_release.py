@@ -98,25 +98,13 @@ async def _check_are_empty(session: Session, lease: Lease, slots: list[Slot]) ->
 
 
 async def _take_from_shells(session: Session, lease: Lease, slots: list[Slot]) -> None:
-    coordinator, outbox = session.coordinator, session.ledger.outbox
-    change = steps.hide_gpus(lease, [slot.uuid for slot in slots])
-    coordinator.commit([change], time.time())
-    order_id, refusals = max(outbox), coordinator.node_events.refusals
-    refusals[order_id] = None
-    try:
-        await coordinator.until(
-            lambda: order_id not in session.ledger.outbox, coordinator.config.settings.coordinator.timeout
-        )
-    finally:
-        refusal = refusals.pop(order_id)
-        if is_unanswered := order_id in session.ledger.outbox:
-            session.ledger.delivered(order_id)  # The shells must not lose GPUs later, when the lease keeps them.
-    if is_unanswered:
-        trouble = coordinator.gates.trouble_of(lease) or "it did not answer in time"
-        raise GpuError(f"nothing was given back, because {lease.node} has not confirmed it ({trouble}): try again")
-    if refusal:
-        why = refusal.removeprefix("could not give_back: ")
+    undelivered = await session.deliver_now([steps.hide_gpus(lease, [slot.uuid for slot in slots])])
+    if not undelivered:
+        return
+    if why := undelivered[0].refusal:
         raise GpuError(
             f"nothing was given back, because the lease's shells would still use those GPUs. {lease.node} says: {why}. "
             f"You can also end it with `gpu release {lease.label}`, and reserve fewer GPUs"
         )
+    trouble = session.coordinator.gates.trouble_of(lease) or "it did not answer in time"
+    raise GpuError(f"nothing was given back, because {lease.node} has not confirmed it ({trouble}): try again")
