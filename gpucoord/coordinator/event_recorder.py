@@ -1,11 +1,10 @@
 """Writing to the ledger what a plan finds but does not act on: warnings to owners, and times of contention."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.lifecycle import steps
-from gpucoord.model.gate_orders import Change
+from gpucoord.model.gate_orders import Commit
 from gpucoord.model.snapshot import NodeState
 from gpucoord.notifications.rules.lease_warnings import MAINTENANCE, find_warnings
 from gpucoord.scheduler.contention import Contention
@@ -15,7 +14,7 @@ BEGAN, ENDED = "contention_began", "contention_ended"
 
 
 class EventRecorder:
-    def __init__(self, ledger: Ledger, commit: Callable[[Sequence[Change], float], None], now: float) -> None:
+    def __init__(self, ledger: Ledger, commit: Commit, now: float) -> None:
         self._ledger, self._commit = ledger, commit
         self._given: set[tuple[int, str]] = set()  # the warnings that still apply and have been given
         last = ledger.events(None, [BEGAN, ENDED])[-1:]

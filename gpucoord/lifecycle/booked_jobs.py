@@ -42,8 +42,8 @@ def leave_if_ended(lease: Lease, bookings: Mapping[int, Lease], snapshot: Snapsh
     """Move a waiting request to the ordinary queue if its booking is not among the open `bookings`."""
     if lease.request.booking is None or lease.request.booking in bookings or lease.is_called_off:
         return None
-    if (tally := snapshot.tallies.get(lease.id)) and not (tally.unmade or tally.counts[State.QUEUED]):
-        return None  # It is a sweep whose members have all started.
+    if (tally := snapshot.tallies.get(lease.id)) and tally.have_all_started:
+        return None
     # It joins the queue as a new request, because the time in the booking's line was not spent in that queue.
     eligible_at = None if lease.awaits_others else max(now, lease.eligible_at or now)
     left = replace(lease, request=replace(lease.request, booking=None), eligible_at=eligible_at)

@@ -96,7 +96,7 @@ def give_back_missing(lease: Lease, runs: Sequence[FoundRun], now: float) -> lis
     its_own = {slot.uuid for slot in lease.gpus}
     if not (has and has < its_own):
         return []
-    return [Change(lease.without(its_own - has, now), "gave_back", detail=FOUND, other=lease.owner)]
+    return [Change(lease.without(its_own - has, now), steps.GAVE_BACK, detail=FOUND, other=lease.owner)]
 
 
 def with_unrecorded(runs: Sequence[FoundRun], node: Node) -> Node:

@@ -15,6 +15,7 @@ from gpucoord.resources.feasibility import Allocation
 from gpucoord.resources.gpu_shares import fraction_of
 from gpucoord.text.reasons import End, Notice, Reason
 
+GAVE_BACK = "gave_back"
 RENDEZVOUS_PORTS = range(20000, 29000)  # below torchrun's own default, and below those that Linux hands out
 
 

@@ -1,6 +1,7 @@
 """What the coordinator and a node's gate tell each other about a lease."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
@@ -160,3 +161,6 @@ class Change:
     detail: str | None = None  # for the log, in place of the lease's reason
     other: str | None = None  # the other person involved, who needs its GPUs or trespasses on them
     removed_node: str | None = None  # the node that it still waits for, though that has left the config
+
+
+Commit = Callable[[Sequence[Change], float], None]  # writes changes to the ledger, at the given time

@@ -263,6 +263,11 @@ class Lease(_WithCache):
         return self.reclaim is Reclaim.PREEMPTIBLE or is_requeued or is_restarted
 
     @property
+    def is_ending(self) -> bool:
+        """Whether the lease has ended, or is stopping and will not start again."""
+        return self.ended or (self.state is State.STOPPING and not self.comes_back)
+
+    @property
     def is_called_off(self) -> bool:
         """Whether somebody has released it. A sweep then starts no more members, and ends after its last one."""
         return self.released_by is not None
@@ -345,7 +350,7 @@ class Lease(_WithCache):
         return self._become(state, ended_at=at, reason=reason, exit_code=exit_code, signal=signal, **over)
 
     def extend(self, seconds: float, now: float) -> Self:
-        if self.ended or (self.state is State.STOPPING and not self.comes_back):
+        if self.is_ending:
             raise IllegalStep(f"lease {self.label} is {self.state}")
         if self.state is State.STOPPING:  # it must stay marked as preempted
             return replace(self, expires_at=self.expires_at and self.expires_at + seconds)

@@ -157,6 +157,9 @@ class Snapshot:
     def node(self, name: str | None) -> Node | None:
         return next((node for node in self.nodes if node.name == name), None)
 
+    def open_bookings(self, now: float) -> dict[int, Lease]:
+        return {each.id: each for each in self.leases if each.request.start_at and each.is_open_booking(now)}
+
     def holders(self) -> dict[str, list[Lease]]:
         """Return the leases on each GPU, by UUID. Only leases with --share are ever on a GPU together."""
         found: dict[str, list[Lease]] = {}

@@ -72,6 +72,10 @@ class Tally:
         return len(self.numbers) - len(self.states)
 
     @property
+    def have_all_started(self) -> bool:
+        return not (self.unmade or self.counts["queued"])
+
+    @property
     def failed(self) -> int:
         return sum(self.counts[state] for state in FAILURES)
 

@@ -48,7 +48,7 @@ class Plan:
     cleared_for: set[int] = field(default_factory=set)  # waiters for whom GPUs have been taken back
     is_contended: bool = False  # a request that could fit has to wait
     reread: set[str] = field(default_factory=set)  # the nodes to read now, without waiting for their timers
-    gates_to_connect: set[tuple[str, str]] = field(default_factory=set)  # gates to connect, as (account, node)
+    gates_to_connect: set[tuple[str, str]] = field(default_factory=set)  # as (account, node)
 
     @cached_property
     def hold_starts(self) -> dict[int, float]:
@@ -80,7 +80,7 @@ def plan(snapshot: Snapshot, now: float) -> Plan:
     changes: list[Change] = []
     holding: list[Lease] = []
     waiting: list[Lease] = []
-    open_bookings = {each.id: each for each in snapshot.leases if each.request.start_at and each.is_open_booking(now)}
+    open_bookings = snapshot.open_bookings(now)
     in_use = booked_jobs.bookings_with_jobs(snapshot.leases, now) if open_bookings else set()
     for lease in snapshot.leases:
         if lease.holding:

@@ -48,8 +48,7 @@ def consequences(
 def _waiting(snapshot: Snapshot) -> Iterable[Lease]:
     for lease in snapshot.leases:
         tally = snapshot.tallies.get(lease.id)
-        has_all_started = tally is not None and not (tally.unmade or tally.counts[State.QUEUED])
-        if lease.state is State.QUEUED and not lease.is_called_off and not has_all_started:
+        if lease.state is State.QUEUED and not lease.is_called_off and not (tally and tally.have_all_started):
             yield lease
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from msgspec import convert
 
 from gpucoord.common.units import HOUR, MINUTE
-from gpucoord.model.lease import Lease, State
+from gpucoord.model.lease import Lease
 from gpucoord.model.request import Kind
 from gpucoord.slack_app import blocks
 from gpucoord.slack_app.blocks import Block
@@ -59,7 +59,7 @@ def keeping_s(lease: Lease) -> float:
 
 def for_lease(lease: Lease, now: float, is_asked: bool = False) -> list[Block]:
     """Return the buttons that can do something now. `is_asked` says that the message asks if it is still in use."""
-    if lease.ended or (lease.state is State.STOPPING and not lease.comes_back) or lease.is_called_off:
+    if lease.is_ending or lease.is_called_off:
         return []
     value, is_reservation = json.dumps(Ticket.of(lease, now)), lease.request.kind is not Kind.JOB
     offered = []

@@ -1,11 +1,11 @@
 """Telling those who wait for a node, or have booked it, that it has left the config."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from gpucoord.coordinator.fleet.pollers import Fleet
 from gpucoord.ledger.ledger import Ledger
-from gpucoord.model.gate_orders import Change
+from gpucoord.model.gate_orders import Change, Commit
 from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState, Snapshot
 from gpucoord.scheduler import removed_nodes
@@ -14,7 +14,7 @@ from gpucoord.scheduler import removed_nodes
 class NodeRemovals:
     """The ledger forgets a node only after its people are told, so a removal is noticed even across a restart."""
 
-    def __init__(self, ledger: Ledger, fleet: Fleet, commit: Callable[[Sequence[Change], float], None]) -> None:
+    def __init__(self, ledger: Ledger, fleet: Fleet, commit: Commit) -> None:
         self._ledger, self._fleet, self._commit = ledger, fleet, commit
         self._removed: set[str] | None = None  # as they were at the last look
         self._seen: set[int] = set()  # the waiting leases that have been looked at since then

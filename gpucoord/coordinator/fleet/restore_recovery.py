@@ -12,7 +12,7 @@ from gpucoord.coordinator.fleet.team import Gate, Team
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.lifecycle import booked_jobs, restore
 from gpucoord.model.custody import LostJob
-from gpucoord.model.gate_orders import Change, FoundRun, Order, WaitingJob
+from gpucoord.model.gate_orders import Commit, FoundRun, Order, WaitingJob
 from gpucoord.model.snapshot import Node, NodeState, Snapshot
 from gpucoord.model.team import Login
 from gpucoord.node_programs.common.json_types import FoundNotes
@@ -24,7 +24,6 @@ CLOCK_SLACK_S = 1.0 * HOUR
 STAGING_S = 600  # A job file is written before its request is made.
 MOST_IDS_LOST = 10**6  # A teammate can rewrite their gate, so a larger step is not believed.
 LOOKING = "looking for work that began after the ledger was copied"
-Commit = Callable[[Sequence[Change], float], None]
 GateTrouble = Callable[[str | None, str], str | None]  # `Gates.trouble`
 
 

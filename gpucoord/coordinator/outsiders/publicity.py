@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpucoord.config.live import LiveConfig
@@ -10,16 +9,14 @@ from gpucoord.coordinator.fleet.node_events import NodeEvents
 from gpucoord.coordinator.outsiders.status_files import public_statuses
 from gpucoord.coordinator.outsiders.trespassers import Trespassers
 from gpucoord.ledger.ledger import Ledger
-from gpucoord.model.gate_orders import Change
+from gpucoord.model.gate_orders import Commit
 from gpucoord.scheduler.placement.capacity import Capacity
 
 LOOK_EVERY_S = 0.5  # A busy coordinator has many cycles a second.
 
 
 class Publicity:
-    def __init__(
-        self, ledger: Ledger, config: LiveConfig, nodes: NodeEvents, commit: Callable[[Sequence[Change], float], None]
-    ) -> None:
+    def __init__(self, ledger: Ledger, config: LiveConfig, nodes: NodeEvents, commit: Commit) -> None:
         self._ledger, self._config, self._nodes = ledger, config, nodes
         self._trespassers, self._looked_at = Trespassers(ledger, nodes, commit), -math.inf
         self.close = self._trespassers.close

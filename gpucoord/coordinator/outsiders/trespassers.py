@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
 
 from gpucoord.common.errors import GpuError
 from gpucoord.common.strings import printable
@@ -16,7 +15,7 @@ from gpucoord.common.units import MINUTE
 from gpucoord.coordinator.fleet.node_events import NodeEvents
 from gpucoord.coordinator.outsiders.status_files import free_indexes, public_holder
 from gpucoord.ledger.ledger import Ledger
-from gpucoord.model.gate_orders import Change, Order
+from gpucoord.model.gate_orders import Change, Commit, Order
 from gpucoord.model.snapshot import Node, Snapshot
 from gpucoord.node_programs.common.json_types import Trespass
 from gpucoord.resources.trespass import Incident, Trouble, account_of, find_incidents
@@ -30,7 +29,7 @@ Person = tuple[str, str]  # a login and its node
 
 
 class Trespassers:
-    def __init__(self, ledger: Ledger, nodes: NodeEvents, commit: Callable[[Sequence[Change], float], None]) -> None:
+    def __init__(self, ledger: Ledger, nodes: NodeEvents, commit: Commit) -> None:
         self._ledger, self._nodes, self._commit = ledger, nodes, commit
         self._tried: set[tuple[str, int | None, int]] = set()  # a node, a process that is still there, and a lease
         self._quiet_until: dict[Person, float] = {}

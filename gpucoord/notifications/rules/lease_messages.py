@@ -6,7 +6,7 @@ from functools import partial
 
 from gpucoord.common.strings import commas, count, excerpt
 from gpucoord.common.units import MINUTE, format_duration, format_moment
-from gpucoord.lifecycle import booked_jobs
+from gpucoord.lifecycle import booked_jobs, steps
 from gpucoord.model.failure import Cause
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import Lease, Reclaim, State
@@ -121,7 +121,7 @@ def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> M
             return about(Event.MAINTENANCE, f": {change.detail}", f"gpu show {lease.label}")
         case booked_jobs.LEFT_BOOKING:
             return about(Event.BOOKING, f": {change.detail}", f"gpu show {lease.label}")
-        case "gave_back" if other != lease.owner:
+        case steps.GAVE_BACK if other != lease.owner:
             return about(Event.STOPPED, f": {change.detail}, and it keeps {_place(lease)}", f"gpu show {lease.label}")
         case "submitted" if lease.admission.booked_by not in (None, lease.owner):
             return _of_booking_by_admin(lease, policy, now)

@@ -43,9 +43,7 @@ class Capacity:
         self.busy_until: dict[str, float] = {}  # by node
         self._open: dict[object, list[Node]] = {}
         self.guests: dict[str, list[Lease]] = {}  # the leases on a GPU that a booking has lent; `taken` has the booking
-        self.open_bookings = {
-            each.id: each for each in snapshot.leases if each.request.start_at and each.is_open_booking(now)
-        }
+        self.open_bookings = snapshot.open_bookings(now)
         self.maintenance = {
             gpu.uuid: planned
             for node in snapshot.nodes

@@ -9,7 +9,7 @@ from gpucoord.common.units import HOUR, MINUTE, format_duration
 from gpucoord.coordinator.server.chat.chat_session import ChatSession
 from gpucoord.coordinator.server.chat.lease_cards import card, title
 from gpucoord.coordinator.server.operations import leases
-from gpucoord.model.lease import Lease, State
+from gpucoord.model.lease import Lease
 from gpucoord.model.request import Kind
 from gpucoord.slack_app import blocks, buttons
 from gpucoord.slack_app.blocks import Block
@@ -54,7 +54,7 @@ def _news(lease: Lease, ticket: Ticket) -> str | None:
     current = Ticket.of(lease, 0)
     if lease.ended:
         return "the lease has ended"
-    if lease.is_called_off or (lease.state is State.STOPPING and not lease.comes_back):
+    if lease.is_called_off or lease.is_ending:
         return "the lease has begun to stop"
     if current.attempt != ticket.attempt:
         return "the lease has started again" if ticket.attempt else "the lease has started"

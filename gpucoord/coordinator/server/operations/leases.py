@@ -45,7 +45,7 @@ TOLD_OF = (
     removed_nodes.EVENT,
     lease_warnings.MAINTENANCE,
     booked_jobs.LEFT_BOOKING,
-    "gave_back",
+    steps.GAVE_BACK,
 )
 
 
@@ -93,12 +93,12 @@ async def extend(session: Session, op: ops.Extend) -> Extension:
     lease, coordinator, now = session.managed_lease(op.lease), session.coordinator, time.time()
     if not 0 < op.seconds <= LONGEST_S:
         raise BadRequest("a lease is extended by more than zero and at most 3650d")
-    if not _can_be_extended(lease):
+    if lease.is_ending:
         raise GpuError(f"it is too late to extend lease {lease.label} ({lease.state}): ask for a new one")
     if lease.id == UNMADE:
         raise GpuError(f"lease {lease.label} is not in line yet: extend it once it is, or all of sweep {lease.sweep}")
     snapshot, changes, refusal = coordinator.snapshot(now), [], None
-    for member in filter(_can_be_extended, session.live_members(lease)):
+    for member in (each for each in session.live_members(lease) if not each.is_ending):
         changes.append(steps.extend(member, op.seconds, snapshot.policy, now))
         check_extension(member, changes[-1].lease, snapshot, now)
     if lease.lent and not lease.is_open_booking(now):  # At its end, it lost the GPUs that it had lent.
@@ -140,10 +140,6 @@ async def notices(session: Session, op: ops.TakeNotices) -> list[Notice]:
         {"event": each.event, "at": iso(each.at), "text": each.sentence(situation.now), "command": each.command}
         for each in take_inbox(session.ledger.messages, session.caller().name, op.on_terminal, about, situation)
     ]
-
-
-def _can_be_extended(lease: Lease) -> bool:
-    return not lease.ended and (lease.state is not State.STOPPING or lease.comes_back)
 
 
 def live_view(session: Session, caller: Caller, lease: Lease, incidents: Sequence[Incident] = ()) -> LeaseView:

@@ -18,8 +18,6 @@ from gpucoord.model.lease import Lease, Slot, State
 from gpucoord.model.request import Kind
 from gpucoord.model.snapshot import NodeState
 
-GAVE_BACK = "gave_back"
-
 
 async def give_back(session: Session, op: ops.GiveBack) -> Tracking:
     lease = session.managed_lease(op.lease)
@@ -31,7 +29,7 @@ async def give_back(session: Session, op: ops.GiveBack) -> Tracking:
     detail = f"{caller.name} gave back {lease.node}:{','.join(str(slot.index) for slot in slots)}"
     detail += f": {printable(op.note)}" if op.note else ""
     smaller = lease.without({slot.uuid for slot in slots}, now)
-    session.coordinator.commit([Change(smaller, GAVE_BACK, detail=detail, other=caller.name)], now)
+    session.coordinator.commit([Change(smaller, steps.GAVE_BACK, detail=detail, other=caller.name)], now)
     session.coordinator.cycle()
     return tracking(session, op.lease)
 

@@ -16,7 +16,7 @@ from gpucoord.coordinator.views import lease_view, slot_view
 from gpucoord.lifecycle import dependencies
 from gpucoord.model import request_json
 from gpucoord.model.gate_orders import Change
-from gpucoord.model.lease import TOKEN, Lease, State
+from gpucoord.model.lease import TOKEN, Lease
 from gpucoord.model.request import Kind, Request, Staging
 from gpucoord.model.snapshot import NodeState, Snapshot
 from gpucoord.node_programs.jobs.recipes import KEPT_S
@@ -136,8 +136,7 @@ async def prepare_retry(session: Session, op: ops.PrepareRetry) -> Retry:
     lease = session.lease(op.lease)
     if not session.member().owns(lease):
         raise NotYours(f"lease {lease.label} is {lease.owner}'s, and only they have its command: ask them")
-    is_ending = lease.is_called_off if lease.is_sweep else lease.state is State.STOPPING and not lease.comes_back
-    if is_ending:  # What is left to do is known only once it has stopped.
+    if lease.is_called_off if lease.is_sweep else lease.is_ending:  # What is left to do is known once it has stopped.
         await session.coordinator.until(lambda: session.lease(op.lease).ended, None)
     retry = session.retry = job_retries.prepare(session.ledger, session.lease(op.lease), session.fleet.pollers, op.on)
     # `_as_lease` puts back what is left out here, so no client needs to understand it.
