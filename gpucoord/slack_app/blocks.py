@@ -1,29 +1,28 @@
 """Building messages within Slack's limits. Whatever a user wrote goes in `plain` blocks, where it mentions nobody."""
 
-import html
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpucoord.common.strings import printable
+from gpucoord.notifications.hooks.chat_text import SLACK_PLAIN, escaped_size, fit, unlinked
 
 Block = dict[str, Any]
 Post = dict[str, Any]  # the arguments of chat.postMessage or chat.update, or the body for a response_url
 LONGEST_SECTION, MOST_BLOCKS = 3000, 50
 LONGEST_SUMMARY = 300  # A phone's notification shows less than this.
 NEWS = "news"  # the id of the block that says what happened, which stays when a button changes the message
-GAP = "\N{ZERO WIDTH SPACE}"
 PATH = re.compile(r"(?<![\w/])~?/[^\s/]+/[^\s,;:)]*")
 
 
 def size(text: str) -> int:
-    """Return the length once the text is escaped. It is in UTF-16 units, which is the stricter way to count."""
-    return len(_escaped(text).encode("utf-16-le")) // 2
+    return escaped_size(text, SLACK_PLAIN)
 
 
 def plain(lines: str | Sequence[str], block_id: str | None = None) -> Block:
     text = "\n".join(map(printable, [lines] if isinstance(lines, str) else lines))
-    block = {"type": "section", "text": {"type": "plain_text", "text": _fit(text, LONGEST_SECTION), "emoji": False}}
+    literal = {"type": "plain_text", "text": fit(text, SLACK_PLAIN, LONGEST_SECTION), "emoji": False}
+    block = {"type": "section", "text": literal}
     return block | ({"block_id": block_id} if block_id else {})
 
 
@@ -54,7 +53,7 @@ def moment(at: float, fallback: str) -> str:
 
 def post(summary: str, *blocks: Block) -> Post:
     """`summary` is what a notification shows. With no blocks, it is the whole message."""
-    text = _fit(printable(summary).replace("://", f":{GAP}//"), LONGEST_SUMMARY)
+    text = fit(unlinked(printable(summary)), SLACK_PLAIN, LONGEST_SUMMARY)
     shown = list(blocks[:MOST_BLOCKS]) or [plain(summary)]
     return {"text": text, "blocks": shown, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
 
@@ -66,18 +65,3 @@ def capital(text: str) -> str:
 def without_paths(text: str) -> str:
     """A reason or an error may name somebody's folder or the ledger's file, and chat has no need of those."""
     return PATH.sub("(a path)", text)
-
-
-def _escaped(text: str) -> str:
-    return html.escape(text, quote=False).replace("@", f"@{GAP}")
-
-
-def _fit(text: str, longest: int) -> str:
-    """Escape the text, and cut it to the limit. The cut never falls inside an escape."""
-    if size(text) <= longest:
-        return _escaped(text)
-    used = 0
-    for at, char in enumerate(text):
-        if (used := used + size(char)) >= longest:
-            return _escaped(text[:at]) + "…"
-    return ""

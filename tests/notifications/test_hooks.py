@@ -23,7 +23,7 @@ from gpucoord.ledger.file import open_database
 from gpucoord.model.messages import FILTERABLE, Event, Message, OutboxRow
 from gpucoord.notifications import delivery
 from gpucoord.notifications.delivery import Delivery
-from gpucoord.notifications.hooks import payloads
+from gpucoord.notifications.hooks import chat_text, payloads
 from gpucoord.notifications.hooks.attempt import attempt, trial_message
 from gpucoord.notifications.hooks.payloads import handles
 from gpucoord.notifications.hooks.responses import read_response
@@ -134,7 +134,7 @@ def test_text_is_still_readable_once_it_is_defused():
         html.unescape(slack["blocks"][0]["text"]["text"]),
         discord["content"].replace("\\", ""),
     ]
-    assert [each.replace(payloads.GAP, "").startswith(text) for each in shown] == [True] * 3
+    assert [each.replace(chat_text.GAP, "").startswith(text) for each in shown] == [True] * 3
 
 
 def test_a_note_pings_nobody_on_zulip():
