@@ -1,9 +1,9 @@
 """What people are told, through hooks and by their next command."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 from gpucoord.common.units import rough
 from gpucoord.model.lease import State
@@ -78,6 +78,7 @@ class Series:
     before: str
     item: str
     after: str
+    own_before: str | None = None  # as in `Message.own_text`
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,10 @@ class Message:
     is_kept: bool = True  # the next command of each person in `to` prints it
     id: str = ""  # set when the message is put in the outbox
     lease: Mapping[str, Any] | None = None  # the lease's JSON for hooks, as the version that stored it wrote it
+    own_text: str | None = None  # `text` as the first person in `to` reads it in private, with "you" for their name
+
+    def for_reader(self, person: str | None) -> Self:
+        return replace(self, text=self.own_text) if self.own_text and self.to[:1] == (person,) else self
 
     def sentence(self, now: float) -> str:
         """Return the whole text. The time to the deadline counts from `now`, which may be long after `at`."""

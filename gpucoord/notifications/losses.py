@@ -35,6 +35,7 @@ def of_lost_jobs(jobs: Sequence[LostJob], now: float) -> Iterator[Message]:
     for owner in dict.fromkeys(job.owner for job in jobs):
         times = sorted(job.submitted_at for job in jobs if job.owner == owner)
         when = commas(local_time(iso(each)) for each in times[:MOST_TIMES]) + " and later" * (len(times) > MOST_TIMES)
-        lost = f"{count(len(times), 'request')} that {owner} submitted ({when})"
-        text = f"After a restore or a take-over, the ledger lacks {lost}"
-        yield Message(Event.RESTORED, now, (owner,), text, "gpu status", aside="Submit again what has not run.")
+        lacks = f"After a restore or a take-over, the ledger lacks {count(len(times), 'request')}"
+        text, own_text = (f"{lacks} that {name} submitted ({when})" for name in (owner, "you"))
+        aside = "Submit again what has not run."
+        yield Message(Event.RESTORED, now, (owner,), text, "gpu status", aside=aside, own_text=own_text)

@@ -339,6 +339,8 @@ def test_a_persons_instant_failures_are_one_post_in_a_chat_and_separate_events_f
     assert anns.text.startswith(
         "5 of ann's jobs failed within a minute of their start: leases 2 (a.py, exit code 2), 3"
     )
+    assert anns.for_reader("ann").text.startswith("5 of your jobs failed within") and anns.for_reader("bob") == anns
+    assert bobs.for_reader("bob").text.startswith("Your lease 1 (x.py) failed after")
     assert (anns.to, anns.command, desk.inbox()) == (("ann",), "gpu logs 2", ["failed"] * 5)
     desk.is_chat = False
     fail_five_times()

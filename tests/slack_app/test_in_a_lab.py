@@ -90,7 +90,7 @@ def test_somebody_links_looks_and_answers_from_slack(lab, slack):
     assert asked.body is first
     lab.configure(policy='idle_after = "1h"', more=slack.config(lab.root))
     assert "Noted" in slack.click("ann", asked, "Still using it").reply().text
-    assert "has empty GPUs" in asked.text and not lab.lease(held)["reclaim_at"]
+    assert "Your lease" in asked.text and "has empty GPUs" in asked.text and not lab.lease(held)["reclaim_at"]
     assert "time has been changed since" in slack.click("ann", asked, "Release", body=first).reply().text
 
     # A click counts once, however often it arrives.

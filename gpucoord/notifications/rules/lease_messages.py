@@ -75,7 +75,8 @@ def _as_instant_failure(lease: Lease, cause: str | None) -> Series:
     how = f"signal {lease.signal}" if lease.signal else lease.exit_code and f"exit code {lease.exit_code}"
     facts = commas(excerpt(each) for each in (lease.request.name, cause or how or lease.reason) if each)
     item = f"{lease.label} ({facts})" if facts else lease.label
-    return Series(f"of {lease.owner}'s jobs failed within a minute of their start: leases ", item, "")
+    rest = "jobs failed within a minute of their start: leases "
+    return Series(f"of {lease.owner}'s {rest}", item, "", own_before=f"of your {rest}")
 
 
 def of_release_note(before: Lease | None, lease: Lease, now: float) -> Message | None:
@@ -169,16 +170,17 @@ def _place(lease: Lease) -> str:
 def _about(lease: Lease, now: float, event: Event, rest: str, command: str, deadline: float | None = None) -> Message:
     name, note = lease.request.name, lease.request.note
     labels = commas(filter(None, (name and excerpt(name), note and f'"{excerpt(note, LONGEST_NOTE)}"')))
-    subject = f"{lease.owner}'s lease {lease.label}" + (f" ({labels})" if labels else "")
+    news = f"lease {lease.label}" + (f" ({labels})" if labels else "") + rest
     return Message(
         event,
         now,
         (lease.owner,),
-        subject + rest,
+        f"{lease.owner}'s {news}",
         command,
         deadline,
         lease_id=lease.id,
         batch=None if lease.is_sweep else lease.batch,
         node=lease.node,
         gpus=tuple(slot.index for slot in lease.gpus if slot.node == lease.node),
+        own_text=f"Your {news}",
     )

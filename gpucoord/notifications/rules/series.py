@@ -35,4 +35,6 @@ def as_one(messages: Sequence[Message]) -> Message:
         return first
     listed = first_few(items, MOST_ITEMS.get(first.event, len(items)))
     number = f"{len(items)} " if first.event is Event.FAILED else ""
-    return replace(first, text=f"{number}{first.series.before}{listed}{first.series.after}", lease=None)
+    series = first.series
+    own_text = series.own_before and f"{number}{series.own_before}{listed}{series.after}"
+    return replace(first, text=f"{number}{series.before}{listed}{series.after}", own_text=own_text, lease=None)

@@ -55,9 +55,8 @@ def summary(last: Lease, members: Sequence[BatchJob], is_watched: bool, long_job
     seconds = now - members[0].submitted_at
     outcome = commas(f"{states[state]} {state}" for state in State if states[state])
     jobs = f"sweep of {count(len(members), 'job')}" if last.is_sweep else f"{len(members)} similar jobs"
-    text = (
-        f"{last.owner}'s {jobs} ({excerpt(last.request.name or 'unnamed')}) "
-        f"ended after {format_duration(seconds)}: {outcome}" + (f" ({some_leases(failed)})" if failed else "")
+    text = f"{jobs} ({excerpt(last.request.name or 'unnamed')}) ended after {format_duration(seconds)}: {outcome}" + (
+        f" ({some_leases(failed)})" if failed else ""
     )
     causes = dict(Counter(member.cause for member in failures if member.cause))
     text += f". Causes: {counted(causes)}" if causes else ""
@@ -68,7 +67,7 @@ def summary(last: Lease, members: Sequence[BatchJob], is_watched: bool, long_job
         Event.SWEEP_ENDED,
         now,
         (last.owner,),
-        text,
+        f"{last.owner}'s {text}",
         f"gpu logs {logs[0]}" if logs else f"gpu show {last.label}" if last.is_sweep else "gpu history",
         not_before=now if last.is_sweep else max(now + AFTER_S, _surely_over_at(members)),
         lease_id=last.id if last.is_sweep else None,
@@ -78,6 +77,7 @@ def summary(last: Lease, members: Sequence[BatchJob], is_watched: bool, long_job
         ),
         is_posted=is_news,
         is_kept=is_news and not is_watched,
+        own_text=f"Your {text}",
     )
 
 

@@ -15,11 +15,12 @@ from gpucoord.text.maintenance import period
 
 def of_boost(boost: Boost, now: float) -> Message:
     if boost.until > now:
-        text = f"{boost.by} has put {boost.name} first in the queue until {format_moment(boost.until)}"
-        event, text = Event.BOOSTED, text + _quoted(boost.note)
+        event, rest = Event.BOOSTED, f"first in the queue until {format_moment(boost.until)}{_quoted(boost.note)}"
+        text, own_text = (f"{boost.by} has put {name} {rest}" for name in (boost.name, "you"))
     else:
-        event, text = Event.BOOST_ENDED, f"{boost.by} has ended the boost of {boost.name}"
-    return replace(_news(event, f"boost {boost.name}", text, now), to=(boost.name,))
+        event = Event.BOOST_ENDED
+        text, own_text = f"{boost.by} has ended the boost of {boost.name}", f"{boost.by} has ended your boost"
+    return replace(_news(event, f"boost {boost.name}", text, now), to=(boost.name,), own_text=own_text)
 
 
 def of_drain(target: str, by: str, note: str | None, now: float) -> Message:
