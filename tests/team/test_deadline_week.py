@@ -109,7 +109,8 @@ def test_a_reservation_gives_back_empty_gpus_and_its_shells_lose_them(lab):
     assert "leave out --gpu-ids" in lab.gpu("release", "1", "--gpu-ids", "0,1,2,3", code=2).stderr
     terminal.type("PS1='nested$((1+1)) ' dash -i")
     terminal.shows("nested2")
-    assert "a dash (pid " in lab.gpu("release", "1", "--gpu-ids", "2,3", code=1).stderr
+    refusal = lab.gpu("release", "1", "--gpu-ids", "2,3", code=1).stderr
+    assert "a dash (pid " in refusal and "could not give_back" not in refusal
     terminal.type("exit")
     terminal.type("echo back$((1+1))")
     terminal.shows("back2")
