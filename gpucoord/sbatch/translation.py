@@ -16,6 +16,7 @@ from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import commas, excerpt
 from gpucoord.model.request import Kind, Request
 from gpucoord.model.sweep import numbers, ranges
+from gpucoord.node_programs.common.job_environment import OF_EVERY_LEASE
 from gpucoord.node_programs.jobs.batch_environment import MODULE_FIX
 from gpucoord.node_programs.jobs.slurm_notation import repeated
 from gpucoord.sbatch import dependencies, options, values
@@ -50,7 +51,6 @@ ECHOED = {
     "SLURM_JOB_QOS": "qos",
 }
 MEMORY = {"mem": "SLURM_MEM_PER_NODE", "mem-per-cpu": "SLURM_MEM_PER_CPU", "mem-per-gpu": "SLURM_MEM_PER_GPU"}
-OF_THE_LEASE = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPU_LEASE_ID")
 LOADS_A_MODULE = r"(?m)^[^#\n]*\bmodule +(load|add) |^\s*ml +\w"
 OF_MODULES = ("MODULESHOME", "MODULEPATH", "LMOD_CMD", "BASH_FUNC_module%%")
 CLUSTER = "gpucoord"
@@ -187,7 +187,7 @@ def _read_export(text: str, env: Mapping[str, str]) -> tuple[Literal["all", "log
         name, equals, value = item.partition("=")
         if not name:
             raise values.bad_value("export", text, "ALL,NAME=VALUE")
-        if equals and name in OF_THE_LEASE:
+        if equals and name in OF_EVERY_LEASE:
             raise BadRequest(f"the lease sets {name}: leave it out of --export")
         if equals or name in env:
             exported[name] = value if equals else env[name]

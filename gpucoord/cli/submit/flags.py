@@ -17,6 +17,7 @@ from gpucoord.common.units import parse_duration, parse_size
 from gpucoord.model.needs import AUTO_PORT, PORT_RULE, Needs
 from gpucoord.model.request import Kind, Request
 from gpucoord.node_programs.common import procs
+from gpucoord.node_programs.common.job_environment import OF_EVERY_LEASE
 
 DESCRIPTOR = r"(?<![\w/.-])/(?:dev|proc/self)/fd/(\d{1,9})\b"
 PROGRAM_FROM_INPUT = r"(python[\d.]*|(ba|da|k|z)?sh)( -[eulx]+)*( -s?( .*)?)?"
@@ -213,7 +214,7 @@ def read_environment(args: argparse.Namespace) -> dict[str, str]:
         name, equals, value = setting.partition("=")
         if not name or (not equals and name not in os.environ):
             raise BadRequest(f"--env {setting!r} has no name or no value: write --env NAME=VALUE, or export it first")
-        if name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPU_LEASE_ID"):
+        if name in OF_EVERY_LEASE:
             raise BadRequest(f"the lease sets {name}: to choose GPUs, use --gpu-ids")
         env[name] = value if equals else os.environ[name]
     return env

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from gpucoord.node_programs.common.json_types import LeaseFile
 
+OF_EVERY_LEASE = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPU_LEASE_ID")
 ADDED = "GPU_LEASE_VARIABLES"  # lists the variables that only some leases set, so that a nested lease drops them
 DEFAULTS = "GPU_LEASE_DEFAULTS"  # lists NAME=VALUE for the variables that the user may set in another way
 CPUS, RAM = "GPU_LEASE_CPUS", "GPU_LEASE_RAM_MIB"
