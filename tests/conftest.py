@@ -13,7 +13,7 @@ from gpucoord.ledger.file import open_database
 from tests.support.chat import Chat
 from tests.support.cluster import Cluster
 from tests.support.desk import Desk
-from tests.support.installation import SYSTEM_PYTHON, shared_installation
+from tests.support.installation import SYSTEM_PYTHON, shared_installation, skip_without_accounts
 from tests.support.nvml import build_nvml
 from tests.support.shared_lab import SharedLab
 from tests.support.site import Site
@@ -124,15 +124,16 @@ def cluster(new_lab, shared_lab, request):
 
 
 @pytest.fixture(scope="session")
-def installation():
-    with shared_installation(precompiled=True) as python:
-        yield python
+def system_python3(nvml):
+    skip_without_accounts()
+    with node_python(SYSTEM_PYTHON, nvml) as python3:
+        yield python3
 
 
 @pytest.fixture(scope="session")
-def system_python3(installation, nvml):
-    with node_python(SYSTEM_PYTHON, nvml) as python3:
-        yield python3
+def installation(system_python3):
+    with shared_installation(system_python3) as python:
+        yield python
 
 
 @pytest.fixture

@@ -33,10 +33,10 @@ class Cluster(Lab, User):
     managed = ()  # the nodes in the config, if those are not all
 
     def __init__(self, python, nvml, python3=None):
-        """`python3` is a script from `node_python`. Without it, programs and commands cost what they really do."""
+        """`python3` comes from `node_python`. Without it, programs and commands cost what they really do."""
         super().__init__(python)
         if python3:
-            shutil.copy(python3, self.bin / "python3")
+            (self.bin / "python3").write_text(f'#!/bin/sh\nexec {python3} "$@"\n')
             self.fork_server = _fork_server
         self._nvml = nvml
         self.children, self._coordinators = [], []

@@ -13,24 +13,23 @@ import pytest
 from packaging.requirements import Requirement
 
 import gpucoord
-from tests.support.warm.node_python import copy_python
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 
 
-@contextlib.contextmanager
-def shared_installation(precompiled=False):
-    """Install the checkout in a temporary folder, and yield the path of that installation's Python.
-
-    With `precompiled`, the node programs that it runs are spared their compiling, as those of `node_python` are.
-    """
+def skip_without_accounts():
     if os.getuid() != 0 or subprocess.run(["unshare", "--mount", "--uts", "true"], capture_output=True).returncode:
         pytest.skip("making accounts, and machines with homes of their own, needs root")
     same_version = f"import sys; sys.exit(sys.version_info[:2] != {sys.version_info[:2]})"
     if not os.path.exists(SYSTEM_PYTHON) or subprocess.run([SYSTEM_PYTHON, "-c", same_version]).returncode:
         pytest.skip(f"other accounts run {SYSTEM_PYTHON}, which is not the version that .venv was made with")
+
+
+@contextlib.contextmanager
+def shared_installation(base=SYSTEM_PYTHON):
+    """Install the checkout in a temporary folder, and yield the path of that installation's Python."""
+    skip_without_accounts()
     with tempfile.TemporaryDirectory(prefix="gpuinstall-", dir="/tmp") as folder:
-        base = copy_python(SYSTEM_PYTHON, Path(folder, "base")) if precompiled else SYSTEM_PYTHON
         subprocess.run([base, "-m", "venv", "--without-pip", folder], check=True)
         [packages] = Path(folder).glob("lib/*/site-packages")
         shutil.copytree(Path(gpucoord.__file__).parent, packages / "gpucoord")

@@ -43,21 +43,22 @@ def _use_compiled(folder):
 
 @contextlib.contextmanager
 def node_python(python, nvml):
-    """Yield the path of a script that acts as `python`, on nodes that have this NVML. Every account can run it."""
-    with tempfile.TemporaryDirectory(prefix="gpupython-", dir="/tmp") as folder:
-        copy, script, caller = copy_python(python, Path(folder)), Path(folder, "python3"), f"{folder}/caller"
-        places = [f'-DPYTHON="{copy}"', f'-DSERVER="{folder}/server"']
-        subprocess.run(["cc", *places, "-o", caller, Path(__file__).with_name("python3.c")], check=True)
-        script.write_text(f'#!/bin/sh\nexec {caller} "$@"\n')
+    """Yield the path of a program that acts as `python`, on nodes that have this NVML. Every account can run it."""
+    with tempfile.TemporaryDirectory(prefix="gpupython-", dir="/tmp") as name:
+        folder = Path(name)
+        copy, program, address = _copy_python(python, folder), folder / "bin/python3", folder / "server"
+        program.parent.mkdir()
+        places = [f'-DPYTHON="{copy}"', f'-DSERVER="{address}"']
+        subprocess.run(["cc", *places, "-o", program, Path(__file__).with_name("python3.c")], check=True)
         subprocess.run(["chmod", "-R", "a+rx", folder], check=True)
-        server = forking.command(copy, BARE_PYTHON, "node_server", f"{folder}/server", find_spec("pynvml").origin)
+        server = forking.command(copy, BARE_PYTHON, "node_server", str(address), find_spec("pynvml").origin)
         env = {"LANG": "C.UTF-8", "LD_LIBRARY_PATH": nvml, "ROOM": " " * forking.ROOM}
         with subprocess.Popen(server, env=env, stdin=subprocess.PIPE, start_new_session=True):
-            eventually(Path(folder, "server").exists)
-            yield script
+            eventually(address.exists)
+            yield str(program)
 
 
-def copy_python(python, folder):
+def _copy_python(python, folder):
     """Make a Python in the folder that uses the libraries of this one, and the compiled programs. Return its path.
 
     Node programs ignore all of Python's variables and start-up files. But each begins with `import __future__`, and
@@ -65,7 +66,7 @@ def copy_python(python, folder):
     """
     asking = [python, "-I", "-S", "-c", "import sys; print(*sys.path[:2], sep='\\n')"]
     archive, library = map(Path, subprocess.check_output(asking, text=True).splitlines())
-    copy, libraries, compiled = folder / "bin/python3", folder / library.parent.name, folder / "compiled"
+    copy, libraries, compiled = folder / "real/python3", folder / library.parent.name, folder / "compiled"
     for each in (copy.parent, libraries / archive.name, compiled):
         each.mkdir(parents=True)
     shutil.copy(os.path.realpath(python), copy)

@@ -54,7 +54,7 @@ def _run(descriptor):
     line.detach()
     forking.use_streams(*streams)
     source, name = arguments[-2:]
-    sys.argv = ["-c", name]
+    sys.executable, sys.argv = arguments[0], ["-c", name]
     exec(source, {"__name__": "__main__"})
     return 0
 

@@ -30,7 +30,6 @@ int main(int count, char **words) {
     char *name = words[count - 1], answer[16] = "";
     int line = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     if (count < 4 || strcmp(words[count - 3], "-c") || !may_fork(name) || !is_taken(line)) {
-        words[0] = PYTHON;
         execv(PYTHON, words);
         return 127;
     }
