@@ -40,6 +40,17 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: it takes seconds of CPU time, so `--quick` leaves it out")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The garbage collector would walk through all the modules that the tests import, again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)  # -m, -k and xdist all read these marks
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -56,7 +67,6 @@ def pytest_collection_modifyitems(items):
     # those that ask for a timeout of their own.
     items.sort(key=shared_lab_of)
     items.sort(key=lambda item: [not item.get_closest_marker(mark) for mark in ("timeout", "in_lab", "thorough")])
-    gc.freeze()  # every full collection would otherwise walk through all the modules that the tests have imported
 
 
 @pytest.hookimpl(tryfirst=True)  # before the fixtures end

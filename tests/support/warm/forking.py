@@ -19,7 +19,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def command(python, flags, server, *arguments):
     """Return the command that calls `main` of a module in this package. Its environment must have `ROOM` too."""
     checkout = os.path.abspath(f"{__file__}/../../../..")
-    start = f"import sys; sys.path.append({checkout!r}); from {__package__}.{server} import main; sys.path.pop()"
+    start = f"import gc, sys; gc.disable(); sys.path.append({checkout!r})"
+    start += f"; from {__package__}.{server} import main; sys.path.pop()"
     return [python, *flags, "-c", f"{start}; main(*{arguments!r})", " " * ROOM]
 
 
@@ -29,6 +30,7 @@ def serve(requests):
     The child's wait status is written to that socket.
     """
     gc.freeze()  # a collection in a child would copy every page that it shares with the server
+    gc.enable()
     lines = {}
     signal.signal(signal.SIGCHLD, lambda *_: _report_exits(lines))
     for line, work in requests:

@@ -53,8 +53,12 @@ def _run(descriptor):
         return 1
     line.detach()
     forking.use_streams(*streams)
-    source, name = arguments[-2:]
-    sys.executable, sys.argv = arguments[0], ["-c", name]
+    sys.executable = arguments[0]
+    if arguments[-3] == "-c":
+        sys.argv, source = ["-c", arguments[-1]], arguments[-2]
+    else:
+        with open(arguments[-2], "rb") as script:
+            sys.argv, source = arguments[-2:], script.read()
     exec(source, {"__name__": "__main__"})
     return 0
 

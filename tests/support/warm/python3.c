@@ -8,9 +8,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* The commands that enter a lease must descend from their login, so the `entry` programs are never forked. */
-static int may_fork(const char *name) {
-    return !strncmp(name, "gpucoord-", strlen("gpucoord-")) && !strstr(name, "entry");
+/* Node programs start as `-I ... -c SOURCE gpucoord-NAME`, and a teammate's gate as `-I ... PATH/gate.py NODE`.
+   The commands that enter a lease must descend from their login, so the `entry` programs are never forked. */
+static int may_fork(int count, char **words) {
+    if (count < 4 || strcmp(words[1], "-I")) return 0;
+    if (strcmp(words[count - 3], "-c")) return strstr(words[count - 2], "/gate.py") != NULL;
+    return strstr(words[count - 1], "gpucoord-") && !strstr(words[count - 1], "entry");
 }
 
 static int is_taken(int line) {
@@ -29,7 +32,7 @@ static int is_taken(int line) {
 int main(int count, char **words) {
     char *name = words[count - 1], answer[16] = "";
     int line = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    if (count < 4 || strcmp(words[count - 3], "-c") || !may_fork(name) || !is_taken(line)) {
+    if (!may_fork(count, words) || !is_taken(line)) {
         execv(PYTHON, words);
         return 127;
     }
