@@ -5,6 +5,7 @@ import pytest
 from tests.support.waiting import eventually
 
 
+@pytest.mark.shared
 def test_a_job_with_no_gpu_runs_while_all_gpus_are_taken_and_others_can_follow_it(cluster):
     cluster.hold("--on", "n1", "-g", str(len(cluster.node("n1")["gpus"])))
     assert cluster.gpu("run", "--dry-run", "-g", "0", "--on", "n1", "--", "true").stdout == "would start now on n1\n"
@@ -18,6 +19,7 @@ def test_a_job_with_no_gpu_runs_while_all_gpus_are_taken_and_others_can_follow_i
 def test_cpus_stay_leased_when_the_coordinator_restarts(cluster):
     assert "the most is --cpus 16" in cluster.gpu("run", "--cpus", "17", "--", "true", code=2).stderr
     first = cluster.hold("--on", "n1", "--cpus", "12")
+    cluster.kill_coordinator()
     cluster.restart_coordinator()
     second = cluster.detach("run", "--on", "n1", "--cpus", "8", "--", "true")
     why = "n1: 4 CPUs left to lease, and it needs 8"

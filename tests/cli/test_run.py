@@ -46,6 +46,7 @@ def test_the_job_gets_its_gpus_and_my_directory_and_environment(cluster, node):
     assert list(directory.iterdir()) == []
 
 
+@pytest.mark.shared
 @pytest.mark.only("n1")
 def test_exit_codes_are_the_jobs_own(cluster):
     endings = [
@@ -54,7 +55,7 @@ def test_exit_codes_are_the_jobs_own(cluster):
         ("exit 137", 137, "failed", None),
         ("kill -9 $$", 137, "failed", 9),
     ]
-    for number, (script, code, state, killer) in enumerate(endings, 1):
+    for number, (script, code, state, killer) in enumerate(endings, int(cluster.next_id())):
         cluster.gpu("run", "--", "sh", "-c", script, code=code)
         lease = cluster.lease(str(number))
         assert (lease["state"], lease["exit_code"], lease["signal"]) == (state, code, killer)

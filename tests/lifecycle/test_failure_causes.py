@@ -95,11 +95,13 @@ def test_a_foreground_run_names_the_cause_and_is_quiet_without_one(cluster):
     assert failures == [None, {"cause": "signal", "node": "n1", "line": None}, None]
 
 
+@pytest.mark.shared
 def test_the_line_comes_from_the_rank_that_failed(cluster):
+    lease = cluster.next_id()
     script = "if [ $NODE_RANK = 1 ]; then echo 'KeyError: 1'; exit 1; fi; sleep 600"
     said = cluster.gpu("run", "--nodes", "2", "--", "sh", "-c", script, code=None).stderr
     assert "exception on n2" in said
-    assert "lease 1 printed: KeyError: 1" in said
+    assert f"lease {lease} printed: KeyError: 1" in said
 
 
 @pytest.mark.parametrize("is_declared", [True, False])

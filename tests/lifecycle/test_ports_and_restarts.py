@@ -30,24 +30,28 @@ def supervisor_of(pid):
     return procs.Stat(procs.Stat(pid).parent).parent
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_tunnel_leads_to_the_server_for_as_long_as_the_command_runs(cluster):
+    lease = cluster.next_id()
     port = free_port()
     (cluster.project / "page").write_text("served")
     server = ("--port", str(port), "--on", "n2", "--", "python", "-m", "http.server", "-b", "127.0.0.1", str(port))
     run = cluster.spawn("gpu", "run", *server)
     ours = int(re.search(rf"localhost:(\d+) leads to port {port} on n2", run.stderr.readline().decode())[1])
     eventually(lambda: fetch(ours, "/page") == "served")
-    assert f"ssh -N -L {port}:localhost:{port} n2" in cluster.gpu("show", "1").stdout
+    assert f"ssh -N -L {port}:localhost:{port} n2" in cluster.gpu("show", lease).stdout
     assert f"has port {port}" in cluster.gpu("run", "--no-wait", *server, code=75).stderr
 
     run.kill()
     eventually(lambda: fetch(ours) is None)
-    logs = cluster.spawn("gpu", "logs", "1", "-f")
+    logs = cluster.spawn("gpu", "logs", lease, "-f")
     assert fetch(int(re.search(r"localhost:(\d+)", logs.stderr.readline().decode())[1]), "/page") == "served"
 
 
+@pytest.mark.shared
 def test_automatic_ports_differ_and_reach_commands_shells_members_and_retries(cluster):
+    lease = cluster.next_id()
     (cluster.project / "page").write_text("served")
     fixed, script = free_port(), "echo {port2} $GPU_PORT2 > second; exec python -m http.server -b 127.0.0.1 {port}"
     run = cluster.spawn("gpu", "run", "--on", "n2", "--port", "auto", "--port", str(fixed), "sh", "-c", script)
@@ -56,7 +60,7 @@ def test_automatic_ports_differ_and_reach_commands_shells_members_and_retries(cl
     )
     eventually(lambda: fetch(int(ours), "/page") == "served")
     assert cluster.written("second").split() == [second, second] == [str(fixed)] * 2
-    shown = cluster.json("show", "1")
+    shown = cluster.json("show", lease)
     assert (shown["port"], shown["ports"]) == (int(first), [int(first), fixed])
     assert (
         f"has port {fixed}"
@@ -73,12 +77,12 @@ def test_automatic_ports_differ_and_reach_commands_shells_members_and_retries(cl
     of_members = [cluster.json("show", f"{sweep}.{number}")["port"] for number in (0, 1)]
     assert len({int(first), shell["port"], *filter(None, of_members)}) == 4
 
-    cluster.gpu("release", "1", sweep, shell["id"])
-    cluster.reaches("1", "released")
+    cluster.gpu("release", lease, sweep, shell["id"])
+    cluster.reaches(lease, "released")
     cluster.gpu("run", "--nodes", "2", "--port", "auto", "sh", "-c", "echo {port} > rank$NODE_RANK")
     assert min(int(cluster.written(f"rank{rank}")) for rank in (0, 1)) >= 61000
-    assert "{port2}, and no --port is left" in cluster.gpu("retry", "1", "--port", "auto", code=None).stderr
-    again = cluster.json("retry", "1")
+    assert "{port2}, and no --port is left" in cluster.gpu("retry", lease, "--port", "auto", code=None).stderr
+    again = cluster.json("retry", lease)
     eventually(lambda: fetch(cluster.json("show", again["id"])["port"], "/page") == "served")
 
 
@@ -105,6 +109,7 @@ def test_the_tunnel_follows_an_automatic_port_through_a_restart(quick):
     eventually(lambda: fetch(ours, "/page") == "served")
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_a_port_that_something_else_has_is_never_tunnelled_to(cluster):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
@@ -168,10 +173,12 @@ def test_it_does_not_come_back_beside_a_copy_that_outlived_its_supervisor(quick)
     assert (starts(quick, 1), is_running(first)) == ([first], True)
 
 
+@pytest.mark.shared
 @pytest.mark.only("n2")
 def test_ctrl_c_ends_it_for_good_whatever_it_exits_with(cluster):
+    lease = cluster.next_id()
     terminal = cluster.terminal()
     terminal.type("gpu run --restart -- sh -c 'trap \"exit 1\" INT; echo rea''dy; sleep 600'")
     terminal.shows("ready")
     terminal.press("C-c")
-    cluster.reaches("1", "released")
+    cluster.reaches(lease, "released")

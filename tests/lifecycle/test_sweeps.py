@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from tests.support.user import UNTIL_DONE
 from tests.support.waiting import eventually
 
@@ -95,12 +97,13 @@ def test_retry_runs_only_the_failed_members_as_they_were_with_secrets_from_now(c
     assert cluster.gpu("retry", "1.3").stdout.strip() == again
 
 
+@pytest.mark.shared
 def test_after_waits_for_success_and_holds_nothing_meanwhile(cluster):
     first = cluster.hold("--array", "0-1")
     second = cluster.detach("run", "--after", first, "--", "./made-by-the-first")
     lease = cluster.lease(second)
-    assert (lease["state"], lease["position"], lease["reason"]) == ("queued", None, "it runs after lease 1")
-    assert "it runs after lease 1" in cluster.gpu("status").stdout
+    assert (lease["state"], lease["position"], lease["reason"]) == ("queued", None, f"it runs after lease {first}")
+    assert f"it runs after lease {first}" in cluster.gpu("status").stdout
     assert not cluster.status()["contended"]
     (cluster.project / "made-by-the-first").symlink_to("/bin/true")
     cluster.finish()
@@ -108,12 +111,13 @@ def test_after_waits_for_success_and_holds_nothing_meanwhile(cluster):
     cluster.gpu("run", "--after", f"{first}.1,{second}", "true")
 
 
+@pytest.mark.shared
 def test_a_failure_runs_down_the_chain_and_the_chain_can_be_retried(cluster):
     first = cluster.detach("run", "--", "sh", "-c", "until [ -e done ]; do sleep 0.15; done; [ -e fixed ]")
     second = cluster.detach("run", "--after", first, "--array", "0-1", "true")
     third = cluster.detach("run", "--after", second, "true")
     cluster.finish()
-    assert "lease 2 has ended as failed" in cluster.gpu("wait", third, code=1).stderr
+    assert f"lease {second} has ended as failed" in cluster.gpu("wait", third, code=1).stderr
     assert "would never start" in cluster.gpu("run", "--after", first, "true", code=2).stderr
     assert "no lease '99'" in cluster.gpu("run", "--after", "99", "true", code=2).stderr
     assert "would never start" in cluster.gpu("retry", second, code=2).stderr

@@ -36,15 +36,16 @@ def test_a_job_that_is_released_gives_143(cluster):
     assert cluster.lease(lease)["exit_code"] == 0
 
 
+@pytest.mark.shared
 def test_a_released_job_or_sweep_gives_143_and_can_be_retried(cluster):
-    job = ("--", "bash", "-c", f"[ -e mended ] || {{ {POLITE[-1]}; }}")
+    single, job = cluster.next_id(), ("--", "bash", "-c", f"[ -e mended ] || {{ {POLITE[-1]}; }}")
     for flags, first in (((), ""), (("--array", "0-1"), ".0")):
         lease = cluster.detach("run", *flags, *job)
         cluster.written(f"started.{lease}{first}")
         cluster.gpu("release", lease)
         cluster.gpu("wait", lease, code=143)
     (cluster.project / "mended").touch()
-    for what in ("1", f"{lease}.0", lease):
+    for what in (single, f"{lease}.0", lease):
         cluster.gpu("wait", cluster.gpu("retry", what).stdout.strip())
 
 
