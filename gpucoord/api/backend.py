@@ -28,6 +28,7 @@ class Backend(ABC):
     is_relayed = False  # it was reached through a node's socket
     team: Team | None = None  # what `gpu join` wrote down about it
     gpu_user: str | None = None  # the person within a shared account, if the back end tells people apart
+    hides_other_gpus = False  # a job sees only its own GPUs, and they count from 0
     history_page = HISTORY_PAGE
     closed = False
 

@@ -25,12 +25,12 @@ def with_gpus_as_numbered(
             raise refusal(setting.place, f"the job has {count(needs.gpus, 'GPU')} on a node. Ask for more, or {FIX}")
     if not (found and needs.gpus) or all(len(node.models) <= needs.gpus for node in usable):
         return layout, None
+    if not certain:
+        return layout, found[0].warning
     if needs.node_count > 1:
-        if certain:
-            raise refusal(certain[0].place, f"those numbers could be other people's GPUs. Add --exclusive, or {FIX}")
-        return layout, None
+        raise refusal(certain[0].place, f"those numbers could be other people's GPUs. Add --exclusive, or {FIX}")
     first = tuple(range(needs.gpus))
-    remark = f"the script sets {found[0].place}, so the job takes only GPU {commas(first)} of a node"
+    remark = f"the script sets {certain[0].place}, so the job takes only GPU {commas(first)} of a node"
     # Without names, a request for numbered GPUs would stay on the node where it was typed.
     pinned = layout._replace(needs=replace(needs, gpu_ids=first), on=tuple(node.name for node in usable))
     return pinned, f"{remark}. To start sooner, {FIX}"

@@ -43,8 +43,13 @@ def test_imports_are_followed(tmp_path, script, files, where):
         ("os.putenv('V', str(2))", ((2,), True)),
         ("os.system('V=2 python b.py --seed 7')", ((2,), True)),
         ("def use():\n    os.environ['V'] = '2'", ((2,), False)),
-        ("os.environ['V'] = args.gpu\nprint(os.environ['V'])", ((), False)),
-        ("os.environ['V'] = ','.join(ids)", ((), False)),
+        ("os.environ['V'] = args.gpu\nprint(os.environ['V'])", ((), True)),
+        ("os.environ['V'] = ','.join(ids)", ((), True)),
+        ("if debug: os.environ['V'] = '2'", ((2,), False)),
+        (
+            "def select(device):\n    if cpu:\n        pass\n    elif device:\n        os.environ['V'] = device",
+            ((), False),
+        ),
         ("os.environ['V'] = ''", None),
         ("report = {'V': seen}", None),
         ("os.environ['V'] = '-1'", None),
@@ -59,6 +64,34 @@ def test_imports_are_followed(tmp_path, script, files, where):
 def test_what_counts_as_a_setting_in_an_imported_module(tmp_path, code, expected):
     settings = found(tmp_path, "python a.py", {"a.py": "import m", "m.py": code.replace("V", "CUDA_VISIBLE_DEVICES")})
     assert [(each.numbers, each.is_certain) for each in settings] == ([expected] if expected else [])
+
+
+@pytest.mark.parametrize(
+    ("code", "is_certain"),
+    [
+        ("def main():\n    if x:\n        pass\n\n    os.environ['V'] = args.gpu", True),
+        ("if x:\n    pass\nif __name__ == '__main__':\n    os.environ['V'] = '2'", True),
+        ("def main():\n    if args.gpu:\n# why\n        x = 1\n        os.environ['V'] = args.gpu", False),
+        ("if (\n    x\n):\n    with y:\n        os.environ['V'] = '2'", False),
+    ],
+)
+def test_a_line_of_the_program_itself_is_certain_unless_it_is_in_a_branch(tmp_path, code, is_certain):
+    (setting,) = found(tmp_path, "python a.py", {"a.py": code.replace("V", "CUDA_VISIBLE_DEVICES")})
+    assert setting.is_certain == is_certain
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "python a.py --gpu $V",
+        'if [ -z "$V" ]; then\n  export V=0\nfi',
+        'if [ -z "$V" ]; then export V=0; fi',
+        '[ "$V" ] || export V=0',
+    ],
+)
+def test_passing_the_variable_on_or_giving_it_a_default_is_no_setting(tmp_path, script):
+    files = {"a.py": "os.environ['CUDA_VISIBLE_DEVICES'] = args.gpu"}
+    assert found(tmp_path, script.replace("V", "CUDA_VISIBLE_DEVICES"), files) == []
 
 
 def test_python_in_the_command_counts_too():
@@ -77,6 +110,8 @@ def test_a_script_that_divides_the_gpus_that_it_was_given_is_left_alone():
         (Needs(2), (), True, (0, 1)),
         (Needs(1, gpu_ids=(5,)), (), True, (5,)),
         (Needs(0), (0,), False, ()),
+        (Needs(1), (), False, ()),
+        (Needs(1), (2, 3), False, ()),
         (Needs(0), (0,), True, "--gpu-ids 0,"),
         (Needs(1), (2, 3), True, "--gpu-ids 2,3"),
         (Needs(1, gpu_ids=(5,)), (2,), True, "--gpu-ids 2,"),

@@ -26,7 +26,6 @@ import argparse
 import os
 import re
 
-from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
 from gpucoord.cli.foreground.keyboard import Keyboard
 from gpucoord.cli.interrupts import raise_on_interrupt
@@ -80,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         say(remark)
     raise_on_interrupt()
     with connect_and_tell(only_on_terminal=args.json or not args.detach, needs_nodes=request.on) as backend:
-        if backend.supports(ops.GiveBack):  # Only Slurm has no --gpu-ids, and it hides the other GPUs from a job.
+        if not backend.hides_other_gpus:
             request, job = _with_gpus_as_numbered(request, job, backend)
         submission = Submission(backend, request, job, args.dry_run, progress=TransferProgress())
         if args.dry_run:

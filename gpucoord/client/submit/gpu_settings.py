@@ -19,6 +19,7 @@ IN_PYTHON = (
     rf"""|[(,] *{VARIABLE}=(?=f?["']|str\()|\b(?:system|run|call|Popen)\(.*?{VARIABLE}=(?=[\d{{%]))(.+)"""
 )
 SHELL_READS = rf"(?m)^(?!\s*(?:echo|printf)\b)[^#\n]*\$\{{?{VARIABLE}"
+IN_A_BRANCH = r"^\n*[ \t]|\bthen\b|&&|\|\|"
 PYTHON_READS = (
     rf"""(?m)^(?!.*(?:print|log))[^#\n]*"""
     rf"""(?:(?:get|getenv)\(["']{VARIABLE}|{VARIABLE}["'](?:\](?! *=[^=])| (?:not )?in ))"""
@@ -33,7 +34,11 @@ MOST_FILES, LARGEST_FILE = 1000, 4 * 2**20
 class GpuSetting:
     place: str  # in words
     numbers: tuple[int, ...]  # empty if the value is computed
-    is_certain: bool  # False in a function of an imported module, and for a value that Python computes
+    is_certain: bool  # False if the line may never run: under Python's `if`, or in a function of an imported module
+
+    @property
+    def warning(self) -> str:
+        return f"the job may set {self.place}. If it does, it can end up on somebody else's GPU"
 
 
 def settings_in(script: str, directory: str | None, env: Mapping[str, str], name: str = "") -> list[GpuSetting]:
@@ -43,13 +48,15 @@ def settings_in(script: str, directory: str | None, env: Mapping[str, str], name
         if VARIABLE in text:
             name = os.path.relpath(path, directory)
             found += _in_python(text, name, is_imported) if _is_python(path, text) else _in_shell(text, name)
-    return found
+    is_passed_on = VARIABLE in script and re.search(SHELL_READS, script)  # as in `--gpu $CUDA_VISIBLE_DEVICES`
+    return [setting for setting in found if setting.numbers or not is_passed_on]
 
 
 def _in_shell(text: str, name: str) -> Iterator[GpuSetting]:
     for match in re.finditer(IN_SHELL, text) if VARIABLE in text else ():
         is_computed = re.search("[${]", match[1])
-        if not (is_computed and (re.search(FROM_THE_JOB, match[1]) or re.search(SHELL_READS, text))):
+        may_be_own = is_computed or re.search(IN_A_BRANCH, match[0])  # a part of what it was given, or a default
+        if not (re.search(FROM_THE_JOB, match[1]) or (may_be_own and re.search(SHELL_READS, text))):
             yield GpuSetting(_place(text, match, name), () if is_computed else _numbers(match[1]), True)
     if VARIABLE in text and "os.environ" in text:  # as after `python -c`
         yield from _in_python(text, name, is_imported=False)
@@ -66,7 +73,20 @@ def _in_python(text: str, name: str, is_imported: bool) -> Iterator[GpuSetting]:
         if not (literal and not is_indented) and re.search(PYTHON_READS, text):
             continue  # This code chooses among the GPUs that it was given, or only gives a default.
         numbers = _numbers(literal[1]) if literal else ()
-        yield GpuSetting(_place(text, match, name), numbers, bool(literal) and not (is_imported and is_indented))
+        may_not_run = (is_imported and is_indented) or _is_under_an_if(text[: match.end()])
+        yield GpuSetting(_place(text, match, name), numbers, not may_not_run)
+
+
+def _is_under_an_if(python: str) -> bool:
+    """Return whether the last line of this code is in a branch. A program's `if __name__` is always taken."""
+    outer = len(python)
+    for line in reversed(python.splitlines()):
+        code = line.lstrip()
+        if code and code[0] not in "#)" and len(line) - len(code) < outer:
+            outer = len(line) - len(code)
+            if re.match(r"(if|elif|else|except|case)\b(?! __name__)", code):
+                return True
+    return False
 
 
 def _numbers(value: str) -> tuple[int, ...]:

@@ -16,12 +16,14 @@ def with_gpus_as_numbered(
 ) -> Request:
     """A computed value is taken to count from 0, as in `for i in 0 1`, unless --gpu-ids says otherwise."""
     needs, taken = request.needs, set[int]()
-    for setting in sorted(found, key=lambda each: not each.is_certain):
-        wider = taken.union(setting.numbers)
-        if wider <= set(needs.gpu_ids) if needs.gpu_ids else len(wider) <= needs.gpus:
-            taken = wider
-        elif setting.is_certain:
-            flag = "--gpu-ids " + ",".join(map(str, sorted(wider)))
+    if not (certain := [setting for setting in found if setting.is_certain]):
+        if needs.gpus and not needs.gpu_ids:
+            tell(found[0].warning)
+        return request
+    for setting in certain:
+        taken.update(setting.numbers)
+        if not (taken <= set(needs.gpu_ids) if needs.gpu_ids else len(taken) <= needs.gpus):
+            flag = "--gpu-ids " + ",".join(map(str, sorted(taken)))
             raise BadRequest(f"{setting.place} names a GPU that the job would not have. Ask for {flag}, or {FIX}")
     if needs.gpu_ids or not needs.gpus:
         return request
@@ -29,10 +31,10 @@ def with_gpus_as_numbered(
         nodes = [
             node for node in backend.call(ops.GetStatus())["nodes"] if node["name"] in request.on or not request.on
         ]
-        if any(len(node["gpus"]) > needs.gpus for node in nodes) and any(each.is_certain for each in found):
-            raise BadRequest(f"{found[0].place} could name other people's GPUs. Ask for whole nodes, or {FIX}")
+        if any(len(node["gpus"]) > needs.gpus for node in nodes):
+            raise BadRequest(f"{certain[0].place} could name other people's GPUs. Ask for whole nodes, or {FIX}")
         return request
     others = [index for index in range(needs.gpus) if index not in taken]
     gpu_ids = tuple(sorted([*taken, *others][: needs.gpus]))
-    tell(f"the job sets {found[0].place}, so it takes only GPU {commas(gpu_ids)} of a node. To start sooner, {FIX}")
+    tell(f"the job sets {certain[0].place}, so it takes only GPU {commas(gpu_ids)} of a node. To start sooner, {FIX}")
     return replace(request, needs=replace(needs, gpu_ids=gpu_ids))
