@@ -79,7 +79,8 @@ class Fetch:
             if not _is_sound(answer):
                 raise GpuError(f"{node.name} sent a list of results that cannot be read, so the fetch was stopped")
             results: Results = answer
-            self.fetched.later, self.fetched.is_whole = results["later"], self.fetched.is_whole and results["is_whole"]
+            self.fetched.later = sorted({*self.fetched.later, *results["later"]})
+            self.fetched.is_whole &= results["is_whole"]
             if requests := list(self._choose(node.name, results["files"])):
                 rpc.send(wire.frame(wire.CONTENT, json.dumps(requests).encode()) + wire.frame(wire.END_OF_CONTENT))
                 self._receive(node.name, rpc, requests)

@@ -48,9 +48,9 @@ def freeze(directory: str, command: list[str], mode: CodeMode, copy: str, dry_ru
 
 
 def fingerprint(digests: dict[str, str], commit: str | None) -> str:
-    """The remainder by a large prime tells two versions apart, and saves a job's start the import of hashlib."""
+    """Return a name that the same code has on every node."""
     text = "\0".join([commit or "", *map("\0".join, sorted(digests.items()))])
-    return f"{int.from_bytes(os.fsencode(text), 'big') % (2**128 - 159):x}"
+    return hash_of([os.fsencode(text)])
 
 
 def uncommitted(project: Project, code: set[str]) -> bytes:
