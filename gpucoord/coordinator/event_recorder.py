@@ -22,16 +22,19 @@ class EventRecorder:
 
     def follow(self, plan: Plan) -> None:
         self._follow_contention(plan)
-        current = {(notice.lease.id, notice.text): notice for notice in find_warnings(plan)}
+        current = {(each.lease.id, each.text): each for each in find_warnings(plan)}
         for lease_id, text in sorted(current.keys() - self._given):
-            (_, kind, _, other, is_in_session), lease = current[lease_id, text], self._ledger.live.get(lease_id)
+            warning, lease = current[lease_id, text], self._ledger.live.get(lease_id)
+            kind = warning.kind
             # The ledger is asked too, so that a restart of the coordinator repeats no warning.
             given = self._ledger.events(lease_id, [kind])
             if kind == MAINTENANCE:  # It may have been called off, and planned again for the same time.
                 given = given[-1:]
             if lease and (lease.holding or kind == MAINTENANCE) and all(each["detail"] != text for each in given):
-                change = steps.give_notice(lease, kind, text, other)
-                self._commit([replace(change, orders=()) if is_in_session else change], plan.capacity.now)
+                change = replace(
+                    steps.give_notice(lease, kind, text, warning.other), detail_for_other=warning.text_for_other
+                )
+                self._commit([replace(change, orders=()) if warning.is_in_session else change], plan.capacity.now)
         self._given = set(current)
 
     def _follow_contention(self, plan: Plan) -> None:

@@ -160,6 +160,7 @@ class Change:
     orders: tuple[Order, ...] = ()
     detail: str | None = None  # for the log, in place of the lease's reason
     other: str | None = None  # the other person involved, who needs its GPUs or trespasses on them
+    detail_for_other: str | None = None  # `detail` with "your" for the name of that person
     removed_node: str | None = None  # the node that it still waits for, though that has left the config
 
 

@@ -1,7 +1,7 @@
 """What people are told, through hooks and by their next command."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
@@ -78,7 +78,7 @@ class Series:
     before: str
     item: str
     after: str
-    own_before: str | None = None  # as in `Message.own_text`
+    own_before: str | None = None  # as in `Message.own_texts`
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,12 @@ class Message:
     is_kept: bool = True  # the next command of each person in `to` prints it
     id: str = ""  # set when the message is put in the outbox
     lease: Mapping[str, Any] | None = None  # the lease's JSON for hooks, as the version that stored it wrote it
-    own_text: str | None = None  # `text` as the first person in `to` reads it in private, with "you" for their name
+    # By person: `text` and `aside` as they read them in private, with "you" for their name.
+    own_texts: dict[str, str] = field(default_factory=dict)
+    own_asides: dict[str, str] = field(default_factory=dict)
 
-    def for_reader(self, person: str | None) -> Self:
-        return replace(self, text=self.own_text) if self.own_text and self.to[:1] == (person,) else self
+    def for_reader(self, person: str) -> Self:
+        return replace(self, text=self.own_texts.get(person, self.text), aside=self.own_asides.get(person, self.aside))
 
     def sentence(self, now: float) -> str:
         """Return the whole text. The time to the deadline counts from `now`, which may be long after `at`."""

@@ -104,7 +104,8 @@ class Sender:
 
     async def _deliver(self, row: OutboxRow) -> None:
         self._tries = Counter({row.number: self._tries[row.number] + 1})
-        result = await self._attempt(row.message.for_reader(self.hook.person), self.health.gone)
+        message = row.message.for_reader(self.hook.person) if self.hook.person else row.message
+        result = await self._attempt(message, self.health.gone)
         is_last_try = result.verdict is Verdict.FAILED and self._tries[row.number] >= MOST_TRIES
         is_lost = result.verdict is Verdict.REFUSED or is_last_try
         self._record(result, is_lost)

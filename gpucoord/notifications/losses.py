@@ -38,4 +38,4 @@ def of_lost_jobs(jobs: Sequence[LostJob], now: float) -> Iterator[Message]:
         lacks = f"After a restore or a take-over, the ledger lacks {count(len(times), 'request')}"
         text, own_text = (f"{lacks} that {name} submitted ({when})" for name in (owner, "you"))
         aside = "Submit again what has not run."
-        yield Message(Event.RESTORED, now, (owner,), text, "gpu status", aside=aside, own_text=own_text)
+        yield Message(Event.RESTORED, now, (owner,), text, "gpu status", aside=aside, own_texts={owner: own_text})

@@ -27,7 +27,14 @@ class Incident:
 
     @property
     def text(self) -> str:
-        what = f"{self.culprit}'s {self.process.title} (pid {self.process.pid})"
+        return self._in_words(f"{self.culprit}'s")
+
+    @property
+    def text_for_culprit(self) -> str:
+        return self._in_words("your")
+
+    def _in_words(self, whose: str) -> str:
+        what = f"{whose} {self.process.title} (pid {self.process.pid})"
         if self.kind is Trouble.TRESPASS:
             return printable(f"{what} is trespassing on {self.node}:{self.index}")
         return printable(f"{what} is on {self.node}:{self.index}, which this lease was not given")

@@ -114,4 +114,6 @@ def _waiting_line(snapshot: Snapshot, now: float) -> str | None:
 def _wanted(leases: list[Lease]) -> str:
     if any(lease.sweep for lease in leases):
         return "a sweep"
-    return count(leases[0].needs.size, "GPU") if len(leases) == 1 else count(len(leases), "request")
+    if len(leases) > 1:
+        return count(len(leases), "request")
+    return count(leases[0].needs.size, "GPU") if leases[0].needs.gpus else "CPUs or RAM"

@@ -8,8 +8,10 @@ from gpucoord.client.submit.job_name import default_name, fingerprint
 from gpucoord.common.units import DAY, HOUR, MINUTE
 from gpucoord.ledger.outbox import MOST_WAITING
 from gpucoord.lifecycle import steps
-from gpucoord.model.lease import State
+from gpucoord.model.gate_orders import Change
+from gpucoord.model.lease import CpuSlot, State
 from gpucoord.model.messages import Event, Message, OutboxRow
+from gpucoord.model.needs import Needs
 from gpucoord.model.reading import GpuReading, Process
 from gpucoord.model.request import Kind
 from gpucoord.model.settings import Policy
@@ -17,11 +19,11 @@ from gpucoord.model.snapshot import Access, NodeState
 from gpucoord.model.team import Boost
 from gpucoord.notifications.destinations import personal_hook
 from gpucoord.notifications.notifier import wants
-from gpucoord.notifications.rules import team_news
+from gpucoord.notifications.rules import lease_messages, team_news
 from gpucoord.resources.occupancy import judge
 from gpucoord.sbatch import script
 from gpucoord.sbatch.translation import _fingerprint
-from tests.support.builders import node
+from tests.support.builders import node, running
 
 UP = node("a", "....")
 DOWN = node("a", "????", state=NodeState.UNREACHABLE, detail="Connection refused")
@@ -288,6 +290,16 @@ def test_a_trespasser_who_keeps_coming_back_is_one_message_to_both(desk):
         desk.run(MINUTE, 10)
     assert [(each.event, each.to) for each in desk.posted] == [("trespass", ("ann", "bob"))]
     assert desk.inbox() == desk.inbox("bob") == ["trespass"]
+    for_ann, for_bob = (desk.posted[0].for_reader(name).text for name in ("ann", "bob"))
+    assert for_ann.startswith("Your lease 1: robert's ") and for_bob.startswith("ann's lease 1: your ")
+
+
+def test_messages_about_a_lease_with_no_gpu_name_none():
+    lease = replace(running(1, "a", 0), gpus=(), cpus=(CpuSlot("a"),))
+    lease = replace(lease, request=replace(lease.request, needs=Needs(gpus=0)))
+    assert lease_messages.of_start(lease, False, HOUR).text.endswith("has started on a")
+    warning = lease_messages.of_warning(Change(lease, "overtime_warning", other="bob"), Policy(), MINUTE, HOUR)
+    assert "bob needs its CPUs or RAM." in warning.text
 
 
 def test_what_is_out_of_date_when_it_can_be_sent_is_dropped(desk):

@@ -107,6 +107,11 @@ def test_a_shortage_is_told_once_even_across_a_restart_and_a_newcomer_hears_it_a
         "a ran short of CPUs: bob's lease 2 took 14 of its 16, and bob's part is 4. That slowed the work of ann. "
         "To help, bob can use fewer workers or threads, or lease them with --cpus."
     )
+    assert message.for_reader("bob").sentence(desk.now) == (
+        "a ran short of CPUs: your lease 2 took 14 of its 16, and your part is 4. That slowed the work of ann. "
+        "To help, you can use fewer workers or threads, or lease them with --cpus."
+    )
+    assert message.for_reader("ann").sentence(desk.now).endswith("and bob's part is 4. That slowed your work.")
     desk.restart()
     crowded(2, 2).run(HOUR, MINUTE)
     desk.submit(account="kim")

@@ -110,11 +110,11 @@ def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> M
             text = f" has left its GPUs idle for {format_duration(policy.idle_after)}, and somebody is waiting"
             return about(Event.IDLE, text, f"gpu release {lease.label}")
         case "overtime_warning":
-            text = f" is past its time, and {other} needs its GPUs. Save your work: it is stopped"
+            text = f" is past its time, and {other} needs its {lease.needs.in_words}. Save your work: it is stopped"
             return about(Event.OVERTIME, text, enter, lease.reclaim_at)
         case lease_warnings.TIME_LOW if now - (lease.started_at or 0) >= long_job * (1 - lease_warnings.LAST_PART):
             if lease.time_up_at != lease.stop_at:  # with somebody next in line, it cannot be extended
-                text = " has somebody waiting for its GPUs. Save your work: its time is up"
+                text = f" has somebody waiting for its {lease.needs.in_words}. Save your work: its time is up"
                 return about(Event.TIME_LOW, text, enter, lease.time_up_at)
             command = extend if lease.time_up_at == lease.expires_at else enter  # max_time is final
             return about(Event.TIME_LOW, " is near its limit, and is stopped", command, lease.time_up_at)
@@ -136,12 +136,22 @@ def of_warning(change: Change, policy: Policy, long_job: float, now: float) -> M
         case lease_warnings.OVER_MEMORY:
             return about(Event.OVER_MEMORY, f": {change.detail}", f"gpu show {lease.label}")
         case Trouble.TRESPASS:
-            message = about(Event.TRESPASS, f": {change.detail}", f"gpu show {lease.label}")
+            message = _of_incident(change, Event.TRESPASS, now)
             return replace(message, to=tuple(dict.fromkeys((lease.owner, other or lease.owner))), other=other)
         case Trouble.WRONG_GPU:
-            aside = f"It has {_place(lease)}: leave CUDA_VISIBLE_DEVICES as the lease set it."
-            return replace(about(Event.WRONG_GPU, f": {change.detail}", f"gpu show {lease.label}"), aside=aside)
+            has = _place(lease) if lease.gpus else "no GPU"
+            aside = f"It has {has}: leave CUDA_VISIBLE_DEVICES as the lease set it."
+            return replace(_of_incident(change, Event.WRONG_GPU, now), aside=aside)
     return None
+
+
+def _of_incident(change: Change, event: Event, now: float) -> Message:
+    lease, culprit = change.lease, change.other
+    message = _about(lease, now, event, f": {change.detail}", f"gpu show {lease.label}")
+    if not (culprit and change.detail_for_other):
+        return message
+    for_culprit = _about(lease, now, event, f": {change.detail_for_other}", message.command).for_reader(culprit)
+    return replace(message, own_texts=message.own_texts | {culprit: for_culprit.text})
 
 
 def _of_booking_by_admin(lease: Lease, policy: Policy, now: float) -> Message:
@@ -164,7 +174,7 @@ def _more_time(lease: Lease, held_s: float) -> str:
 
 def _place(lease: Lease) -> str:
     indexes = {node: [str(slot.index) for slot in lease.gpus if slot.node == node] for node in lease.nodes}
-    return " and ".join(f"{node}:{','.join(each)}" for node, each in indexes.items())
+    return " and ".join(f"{node}:{','.join(each)}" if each else node for node, each in indexes.items())
 
 
 def _about(lease: Lease, now: float, event: Event, rest: str, command: str, deadline: float | None = None) -> Message:
@@ -182,5 +192,5 @@ def _about(lease: Lease, now: float, event: Event, rest: str, command: str, dead
         batch=None if lease.is_sweep else lease.batch,
         node=lease.node,
         gpus=tuple(slot.index for slot in lease.gpus if slot.node == lease.node),
-        own_text=f"Your {news}",
+        own_texts={lease.owner: f"Your {news}"},
     )

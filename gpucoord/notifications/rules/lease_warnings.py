@@ -24,6 +24,7 @@ class LeaseWarning(NamedTuple):
     kind: str
     text: str
     other: str | None = None
+    text_for_other: str | None = None
     is_in_session: bool = False  # the lease's supervisor has shown it there already
 
 
@@ -31,7 +32,8 @@ def find_warnings(plan: Plan) -> Iterator[LeaseWarning]:
     snapshot, now = plan.capacity.snapshot, plan.capacity.now
     idle_after, grace = snapshot.policy.idle_after, snapshot.policy.grace
     for incident in find_incidents(snapshot, now):
-        yield LeaseWarning(incident.lease, incident.kind, incident.text, printable(_culprit(incident, snapshot)))
+        culprit = printable(_culprit(incident, snapshot))
+        yield LeaseWarning(incident.lease, incident.kind, incident.text, culprit, incident.text_for_culprit)
     yield from _of_maintenance(plan)
     holders = snapshot.holders()
     for node in snapshot.nodes:

@@ -36,5 +36,7 @@ def as_one(messages: Sequence[Message]) -> Message:
     listed = first_few(items, MOST_ITEMS.get(first.event, len(items)))
     number = f"{len(items)} " if first.event is Event.FAILED else ""
     series = first.series
-    own_text = series.own_before and f"{number}{series.own_before}{listed}{series.after}"
-    return replace(first, text=f"{number}{series.before}{listed}{series.after}", own_text=own_text, lease=None)
+    text, own_text = (f"{number}{before}{listed}{series.after}" for before in (series.before, series.own_before))
+    return replace(
+        first, text=text, own_texts=dict.fromkeys(first.to if series.own_before else (), own_text), lease=None
+    )

@@ -44,32 +44,44 @@ class ShortageAlarms:
 
 def _message(shortage: Shortage, to: tuple[str, ...], now: float) -> Message:
     """The text is in the past tense, because somebody may read it hours later."""
+    taker = shortage.taker
+    return Message(
+        Event.SHORT_OF_RAM if shortage.resource is Resource.RAM else Event.SHORT_OF_CPUS,
+        now,
+        to,
+        _what_was_taken(shortage, is_to_taker=False),
+        "gpu status",
+        aside=_harm_and_advice(shortage, to, None),
+        other=taker,
+        node=shortage.node,
+        own_texts={taker: _what_was_taken(shortage, is_to_taker=True)},
+        own_asides={reader: _harm_and_advice(shortage, (reader,), reader) for reader in to},
+    )
+
+
+def _what_was_taken(shortage: Shortage, is_to_taker: bool) -> str:
     taken, taker, is_ram = shortage.taken, shortage.taker, shortage.resource is Resource.RAM
+    who, whose, has = ("you", "your", "have") if is_to_taker else (taker, f"{taker}'s", "has")
 
     def amount(figure: float) -> str:
         return format_size(round(figure)) if is_ram else f"{figure:.1f}".removesuffix(".0")
 
-    whose = ""
+    work = who
     if taken.by_hand > taken.used / 2 and all(lease.request.kind.has_session for lease in taken.leases):
-        whose = "'s work outside any lease"
+        work = f"{whose} work outside any lease"
     elif len(taken.leases) == 1:
-        whose = f"'s lease {taken.leases[0].label}"
-    part = f"{taker}'s part is {amount(taken.part)}" if taken.part else f"{taker} has no GPU there"
-    others = first_few(shortage.slowed, MOST_NAMED)
-    if is_ram:
-        harm, advice = f"The work of {others} could be slowed or killed.", "use less, or lease it with --mem"
+        work = f"{whose} lease {taken.leases[0].label}"
+    part = f"{whose} part is {amount(taken.part)}" if taken.part else f"{who} {has} no GPU there"
+    took = f"{work} took {amount(taken.used)} of its {amount(shortage.total)}"
+    return printable(f"{shortage.node} ran short of {'RAM' if is_ram else 'CPUs'}: {took}, and {part}")
+
+
+def _harm_and_advice(shortage: Shortage, to: tuple[str, ...], reader: str | None) -> str:
+    """`reader` is None for a message that several people read."""
+    is_slowed, taker = reader in shortage.slowed, shortage.taker
+    work = "your work" if is_slowed else f"the work of {first_few(shortage.slowed, MOST_NAMED)}"
+    if shortage.resource is Resource.RAM:
+        harm, advice = f"That could slow or kill {work}.", "use less, or lease it with --mem"
     else:
-        harm, advice = f"That slowed the work of {others}.", "use fewer workers or threads, or lease them with --cpus"
-    return Message(
-        Event.SHORT_OF_RAM if is_ram else Event.SHORT_OF_CPUS,
-        now,
-        to,
-        printable(
-            f"{shortage.node} ran short of {'RAM' if is_ram else 'CPUs'}: {taker}{whose} took {amount(taken.used)} "
-            f"of its {amount(shortage.total)}, and {part}"
-        ),
-        "gpu status",
-        aside=printable(harm + (f" To help, {taker} can {advice}." if taker in to else "")),
-        other=taker,
-        node=shortage.node,
-    )
+        harm, advice = f"That slowed {work}.", "use fewer workers or threads, or lease them with --cpus"
+    return printable(harm + (f" To help, {'you' if reader == taker else taker} can {advice}." if taker in to else ""))

@@ -77,7 +77,7 @@ def summary(last: Lease, members: Sequence[BatchJob], is_watched: bool, long_job
         ),
         is_posted=is_news,
         is_kept=is_news and not is_watched,
-        own_text=f"Your {text}",
+        own_texts={last.owner: f"Your {text}"},
     )
 
 

@@ -20,7 +20,7 @@ def of_boost(boost: Boost, now: float) -> Message:
     else:
         event = Event.BOOST_ENDED
         text, own_text = f"{boost.by} has ended the boost of {boost.name}", f"{boost.by} has ended your boost"
-    return replace(_news(event, f"boost {boost.name}", text, now), to=(boost.name,), own_text=own_text)
+    return replace(_news(event, f"boost {boost.name}", text, now), to=(boost.name,), own_texts={boost.name: own_text})
 
 
 def of_drain(target: str, by: str, note: str | None, now: float) -> Message:
