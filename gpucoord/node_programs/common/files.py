@@ -65,11 +65,23 @@ def log_path(state_dir: str, token: str, node: str, attempt: int) -> str:
     return os.path.join(state_dir, "runs", f"{token}.{node}.{attempt}", f"{MAIN}.log")
 
 
+def names_in(folder: str) -> list[str]:
+    """Return no names if there is no such folder."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def paths_in(folder: str) -> list[str]:
+    return [os.path.join(folder, name) for name in names_in(folder)]
+
+
 def job_files(node: str) -> dict[str, list[str]]:
     """Return the paths of the node's job files by token, including files that a killed client left half written."""
     folder = os.path.join(host.state_dir(), "jobs")
     found: dict[str, list[str]] = {}
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+    for name in names_in(folder):
         if re.fullmatch(rf"[0-9a-f]{{32}}\.{re.escape(node)}\.json(\.\w+\.partial)?", name):
             found.setdefault(name[:32], []).append(os.path.join(folder, name))
     return found
@@ -290,8 +302,7 @@ class Run:
         return identity is not None and procs.is_alive(identity) and not self.has(f"{window}.exit")
 
     def windows(self) -> list[str]:
-        names = os.listdir(self.directory) if os.path.isdir(self.directory) else []
-        return sorted(name[: -len(".window")] for name in names if name.endswith(".window"))
+        return sorted(name[: -len(".window")] for name in names_in(self.directory) if name.endswith(".window"))
 
     def restore_files(self) -> bool:
         """If the run's files were deleted, ask its supervisors to write them again. Return whether they did."""
@@ -308,6 +319,9 @@ class Run:
 
     def live_windows(self) -> list[str]:
         return list(filter(self.is_live, self.windows()))
+
+    def supervisor_pids(self) -> list[int]:
+        return [int(self.window(window)["process"].split(":")[1]) for window in self.live_windows()]
 
     def connect(self, window: str) -> socket.socket | None:
         """Connect to a window's supervisor, which then rereads its orders. The socket closes when it exits."""

@@ -61,7 +61,7 @@ def _folder_of(ledger: str) -> str:
 def notes_of_other_machines() -> dict[str, NodeNotes]:
     """Return, by their paths, the notes that this account's coordinators on other machines have left here."""
     found = {}
-    for name in os.listdir(folder()) if os.path.isdir(folder()) else ():
+    for name in files.names_in(folder()):
         with contextlib.suppress(OSError, ValueError):
             notes = files.read_json(path := os.path.join(folder(), name)) if name.endswith(".notes") else None
             if notes and notes["coordinator"]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from gpucoord.node_programs.common.json_types import Any
+from gpucoord.node_programs.common.json_types import SweepGrid
 
 IDENTIFIER = r"[A-Za-z_]\w*"
 
@@ -19,7 +19,7 @@ def spellings(params: Iterable[str]) -> dict[str, str]:
     return {typed: name for name in params for typed in (name, name.lstrip("+"))}
 
 
-def has_placeholder(sweep: Mapping[str, Any], word: str) -> bool:
+def has_placeholder(sweep: SweepGrid, word: str) -> bool:
     return bool(pattern_for(spellings(name for name, _ in sweep["params"])).search(word))
 
 
@@ -33,7 +33,7 @@ def token_of(sweep_token: str, member: int) -> str:
     return hashlib.sha256(f"{sweep_token}.{member}".encode()).hexdigest()[:32]
 
 
-def point(sweep: Mapping[str, Any], member: object) -> tuple[int, dict[str, str]]:
+def point(sweep: SweepGrid, member: object) -> tuple[int, dict[str, str]]:
     """Return a member's array index and parameters. The last axis changes fastest, and --array is the last axis."""
     if type(member) is not int or not any(member in range(*each) for each in sweep["members"]):
         raise ValueError("its job file has no such member")

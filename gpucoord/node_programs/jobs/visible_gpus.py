@@ -77,8 +77,7 @@ def _apply(run: Run, lease: LeaseFile) -> dict[str, str]:
 
 
 def _shells(run: Run) -> list[procs.Stat]:
-    supervisors = (int(run.window(window)["process"].split(":")[1]) for window in run.live_windows())
-    return [stat for pid in supervisors for stat in procs.descendants(pid) if stat.is_interactive_shell]
+    return [stat for pid in run.supervisor_pids() for stat in procs.descendants(pid) if stat.is_interactive_shell]
 
 
 def _follows_lease(shell: procs.Stat) -> bool:

@@ -118,7 +118,7 @@ class CodeCopy:
         with contextlib.suppress(PermissionError), os.scandir(os.path.join(self._real_top, folder)) as entries:
             for entry in islice(entries, MOST_NEIGHBOURS):
                 path = os.path.join(folder, entry.name)
-                if entry.name not in (".git", OWN_FOLDER, "__pycache__") and not entry.name.startswith(".gpucoord-"):
+                if entry.name not in (".git", OWN_FOLDER, "__pycache__") and not entry.name.startswith(listing.MARKER):
                     with contextlib.suppress(FileExistsError):
                         os.symlink(entry.path, os.path.join(self._top, path))
                         made[path] = stamp(os.lstat(os.path.join(self._top, path)))
@@ -129,7 +129,8 @@ class CodeCopy:
         if state is None:
             return None, []
         before = json.dumps(state)
-        is_place = os.path.exists(os.path.join(self._root, OWN_FOLDER, "sent.json"))  # Only its results are fetched.
+        # Only the results of a place are fetched.
+        is_place = os.path.exists(os.path.join(self._root, OWN_FOLDER, listing.SENT_RECORD))
         note = self._note_origins if is_place else None
         mirror = Mirror(self._top, self._real_top, state, label or state["label"], is_last, note)
         mirror.run()

@@ -36,13 +36,8 @@ class Status:
                     self.deleted.append(self.changed[-1])
 
 
-def status(root: str) -> Status | None:
-    """Return None if git is not installed, or cannot read the repository."""
-    return start_status(root)()
-
-
 def start_status(root: str, with_untracked: bool = True) -> Callable[[], Status | None]:
-    """Start git, and return a function that waits for its answer."""
+    """Start git, and return a function that waits for its answer. That is None if git cannot read the repository."""
     untracked = "--untracked-files=" + ("normal" if with_untracked else "no")
     flags = ("--porcelain=v2", "-z", "--branch", untracked, "--ignore-submodules=untracked")
     answer = _start(root, "-c", "status.renames=false", "-c", "status.aheadBehind=false", "status", *flags)

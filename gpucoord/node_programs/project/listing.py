@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from gpucoord.node_programs.project import code_rule, git
 
 OWN_FOLDER = ".gpu"
-MARKER = ".gpucoord-"  # the file that proves for a moment that a directory is shared
+MARKER = ".gpucoord-"  # begins the name of each file that gpucoord leaves in a project for only a moment
+SENT_RECORD = "sent.json"  # in the OWN_FOLDER of a project that has travelled
 NEVER_LISTED = frozenset((".git", OWN_FOLDER, "__pycache__", "node_modules", ".ipynb_checkpoints", ".DS_Store"))
 SIGNS_OF_AN_ENVIRONMENT = frozenset(("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"))
 TRACKERS_FOLDERS = frozenset(("wandb", "mlruns"))  # these keep copies of the programs that ran

@@ -64,7 +64,7 @@ def find(tokens: Collection[str], with_diff: bool) -> dict[str, Provenance]:
 def remove_those_of(account: str | None) -> None:
     """Remove the commands and diffs of one account of a shared login, or of everybody. The logs stay."""
     login, runs = host.user_name(os.getuid()), os.path.join(host.state_dir(), "runs")
-    for name in os.listdir(runs) if os.path.isdir(runs) else ():
+    for name in files.names_in(runs):
         with contextlib.suppress(OSError, ValueError):
             facts, diff = _of_run(os.path.join(runs, name))
             if facts and diff and account in (None, facts.get("owner") or login):
@@ -84,7 +84,7 @@ def _of_job_file(path: str) -> tuple[Provenance | None, str | None]:
 def _paths_of(folder: str, tokens: Collection[str]) -> list[str]:
     """Return the paths in the folder that belong to these leases, with a lease's last attempt last."""
     full = os.path.join(host.state_dir(), folder)
-    names = [name for name in os.listdir(full) if name[:32] in tokens] if tokens and os.path.isdir(full) else []
+    names = [name for name in files.names_in(full) if name[:32] in tokens] if tokens else []
     return [os.path.join(full, name) for name in sorted(names, key=lambda name: name.rpartition(".")[2].zfill(10))]
 
 

@@ -150,12 +150,12 @@ def all_stores() -> str:
 def unneeded_files(older_s: float | None = None) -> list[str]:
     """Return the files of all projects that no job needs. `older_s` shortens the times for which they are kept."""
     needed: set[str] = set()
-    for path in _paths(os.path.join(host.state_dir(), "jobs")):
+    for path in files.paths_in(os.path.join(host.state_dir(), "jobs")):
         with contextlib.suppress(ValueError):
             if code := (files.read_job(path) or {}).get("code"):
                 needed.update(filter(None, (code["version"], code["diff"])))
     found = []
-    for path in filter(os.path.isdir, _paths(all_stores())):
+    for path in filter(os.path.isdir, files.paths_in(all_stores())):
         with contextlib.suppress(OSError, ValueError):  # another node that shares this home may be removing them too
             found += Store(os.path.basename(path)).unneeded(needed, older_s)
     return found
@@ -168,7 +168,3 @@ def tidy_once_a_day() -> None:
             files.write(sign, "")
             for path in unneeded_files():
                 files.remove(path)
-
-
-def _paths(folder: str) -> list[str]:
-    return [os.path.join(folder, name) for name in os.listdir(folder)] if os.path.isdir(folder) else []

@@ -81,8 +81,7 @@ class HostLimits:
         """Return the work of all the lease's windows, because they share one limit."""
         found = {process.pid: process for process in self._child.work()}
         with contextlib.suppress(OSError, KeyError):  # an NFS home can be unreachable for a while
-            supervisors = {int(self._run.window(name)["process"].split(":")[1]) for name in self._run.live_windows()}
-            for pid in supervisors - {os.getpid()}:
+            for pid in set(self._run.supervisor_pids()) - {os.getpid()}:
                 found.update(
                     (each.pid, each) for each in procs.descendants(pid, lambda it: it.name == procs.COORDINATOR)
                 )

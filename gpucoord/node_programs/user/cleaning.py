@@ -58,12 +58,12 @@ def clean(node: str, others: list[str], live: list[str], user: str | None, older
                 run.give_up_claim()
                 _finish_copy_of(run)
             remove(run.directory)
-    for path in _paths(recipes.folder()):
+    for path in files.paths_in(recipes.folder()):
         with contextlib.suppress(OSError, ValueError):
             is_here = os.path.basename(path)[33 : -len(".json")] not in others
             if is_here and os.path.getmtime(path) < before and _is_users(files.read_json(path) or {}, user):
                 remove(path)
-    for path in _paths(_folder("slurm")):
+    for path in files.paths_in(_folder("slurm")):
         if os.path.basename(path).partition(".")[0] not in live and os.path.getmtime(path) < before:
             remove(path)
     for path in store.unneeded_files(older_s):
@@ -98,15 +98,8 @@ def _contents(path: str) -> Iterator[os.stat_result]:
     """Yield the stat of the path, and of everything under it."""
     with contextlib.suppress(FileNotFoundError):
         yield os.lstat(path)
-    for inner in () if os.path.islink(path) else _paths(path):
+    for inner in () if os.path.islink(path) else files.paths_in(path):
         yield from _contents(inner)
-
-
-def _paths(folder: str) -> list[str]:
-    try:
-        return [os.path.join(folder, name) for name in os.listdir(folder)]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
 
 
 def _folder(name: str) -> str:

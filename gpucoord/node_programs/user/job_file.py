@@ -23,6 +23,7 @@ KEPT = (
     *("command", "umask", "inherits", "foreground", "starts", "restart", "sweep"),
     *("nodes", "peers", "peer_key", "port", "ports", "placeholders", "awaits"),
 )
+CANNOT_RUN, UNSHARED = "the job's command cannot be run there", "it does not share this directory"
 
 
 def for_this_node(job: SubmittedJob, directory: str, with_login: bool, is_remote: bool) -> JobFile:
@@ -43,10 +44,15 @@ def for_this_node(job: SubmittedJob, directory: str, with_login: bool, is_remote
         env = {name: value for name, value in env.items() if name not in OF_THE_MACHINE}
         env.update((name, os.environ[name]) for name in OF_THE_MACHINE if name in os.environ)
     env = dict({name: value for name, value in env.items() if name not in OF_THE_TERMINAL}, **job["extra_env"])
-    if job["account"] and job["account"] != host.user_name(os.getuid()):  # several members may share this login
-        env["GPU_USER"] = env.get("GPU_USER") or job["account"]
+    name_owner(env, job["account"])
     kept.update({"directory": directory, "env": env, "given": [*job["extra_env"]], "user": job["env"].get("GPU_USER")})
     return kept
+
+
+def name_owner(env: dict[str, str], account: str | None) -> None:
+    """Set $GPU_USER if the login has another name than the member, because several members may share it."""
+    if account and account != host.user_name(os.getuid()):
+        env["GPU_USER"] = env.get("GPU_USER") or account
 
 
 def add_code(job: JobFile, mode: CodeMode, copy: str, dry_run: bool) -> StageRefusal | None:
@@ -106,7 +112,7 @@ def _check_interpreter(job: JobFile) -> StageRefusal | None:
     if command_check.find(os.path.join(".", program), job["directory"], job["env"]):
         return None
     problem = f"the script's #! line names {program!r}, and there is no such program: write #!/bin/bash, or a full path"
-    return refusal(problem, "the job's command cannot be run there")
+    return refusal(problem, CANNOT_RUN)
 
 
 def check_command(job: JobFile) -> StageRefusal | None:
@@ -122,13 +128,13 @@ def check_command(job: JobFile) -> StageRefusal | None:
     # The submitted code is put in place only when the job starts, so a program in it is checked by its digest.
     if digest := _digest_in_version(job, command[0]):
         problem = f"{command[0]} is not executable: run chmod +x on it" if digest[0] == "f" else None
-        return refusal(problem, "the job's command cannot be run there") if problem else None
+        return refusal(problem, CANNOT_RUN) if problem else None
     may_appear_later = job["awaits"] and "/" in command[0]
     is_parameter = "sweep" in job and sweep_grid.has_placeholder(job["sweep"], command[0])
     problem = None if may_appear_later or is_parameter else command_check.problem(command, directory, job["env"])
     if problem and "/" in command[0] and not os.path.isabs(command[0]) and "sent" in job.get("code", {}):
         problem = f"{command[0]} is not there, because environments and ignored files are not sent. Let a job make it"
-    return refusal(problem, "the job's command cannot be run there") if problem else None
+    return refusal(problem, CANNOT_RUN) if problem else None
 
 
 def _digest_in_version(job: JobFile, program: str) -> str | None:

@@ -68,10 +68,8 @@ def locate(token: str, node: str, attempt: int) -> json_types.TmuxSession:
 
 def programs(token: str, node: str, attempt: int, asker: int) -> json_types.Names:
     """Return the programs that a stop would end, except interactive shells and the `gpu` command that asks."""
-    run = _run(token, node, attempt)
     names = []
-    for window in run.live_windows():
-        supervisor = int(run.window(window)["process"].split(":")[1])
+    for supervisor in _run(token, node, attempt).supervisor_pids():
         found = procs.descendants(supervisor, skip=lambda stat: stat.pid == asker or stat.name == procs.COORDINATOR)
         names += [stat.name for stat in found if stat.name != procs.SUPERVISOR and not stat.is_interactive_shell]
     return {"names": [name for name in names if not name.startswith("sshd")]}  # `ssh gpu-12` starts an sshd

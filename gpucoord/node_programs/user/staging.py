@@ -34,7 +34,7 @@ def stage(
         if refused := _check_engine_elsewhere(job):
             return refused
         would_run = bool(directory) and _would_run_elsewhere(token, node, job, proof)
-        return {**job_file.refusal("it does not share this directory"), "unshared": True, "would_run": would_run}
+        return {**job_file.refusal(job_file.UNSHARED), "unshared": True, "would_run": would_run}
     with_login = not shared and otherwise == "login"
     if with_login:
         directory = os.path.normpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(job["chdir"] or "")))

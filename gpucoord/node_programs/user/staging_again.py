@@ -3,7 +3,7 @@
 import os
 import re
 
-from gpucoord.node_programs.common import files, host
+from gpucoord.node_programs.common import files
 from gpucoord.node_programs.common.job_environment import OF_THE_MACHINE, OF_THE_TERMINAL, OLDER_TORCH, share_problem
 from gpucoord.node_programs.common.json_types import (
     CarriedJob,
@@ -159,8 +159,7 @@ def _adapted_to_this_node(carried: CarriedJob, account: str | None) -> JobFile:
     else:
         job["env"] = {name: value for name, value in env.items() if name not in OF_THE_MACHINE or name in given}
         job["env"].update((name, os.environ[name]) for name in OF_THE_MACHINE if name in os.environ.keys() - given)
-    if account and account != host.user_name(os.getuid()):
-        job["env"]["GPU_USER"] = job["env"].get("GPU_USER") or account
+    job_file.name_owner(job["env"], account)
     return job
 
 
@@ -177,9 +176,7 @@ def _check_carried_directory(
         return {"directory": directory, "shared": True}  # Its old node is down, but the client has this directory too.
     is_there = os.path.isdir(directory)
     if job.get("frozen") and not is_there:
-        return job_file.refusal(
-            "its snapshot is not there: submit it again with `gpu run`", "it does not share this directory"
-        )
+        return job_file.refusal("its snapshot is not there: submit it again with `gpu run`", job_file.UNSHARED)
     if not (carried["is_named"] and is_there):
-        return {**job_file.refusal("it does not share this directory"), "unshared": True, "would_run": is_there}
+        return {**job_file.refusal(job_file.UNSHARED), "unshared": True, "would_run": is_there}
     return {"directory": directory, "shared": False, "disk": disks.identify(directory)}

@@ -11,7 +11,7 @@ from gpucoord.node_programs.jobs import sweep_grid
 def facts(node: str, token: str, members: list[list[int]], only_own_runs: bool) -> SweepFacts:
     """With `only_own_runs`, other nodes are asked too. Where homes are shared, each then reads only its part."""
     found: SweepFacts = {"grid": None, "params": {}, "written": {}}
-    for path in (*_paths_in("jobs"), *_paths_in("recipes")):
+    for path in (path for name in ("jobs", "recipes") for path in files.paths_in(os.path.join(host.state_dir(), name))):
         if not found["grid"] and os.path.basename(path).startswith(token):
             with contextlib.suppress(OSError, ValueError):
                 found["grid"] = (files.read_job(path) or {}).get("sweep")
@@ -26,11 +26,6 @@ def facts(node: str, token: str, members: list[list[int]], only_own_runs: bool) 
             if not found["grid"] and (params := run.read("params.json")):  # A run's folder outlasts the recipe.
                 found["params"][numbers[member_token]] = params
     return found
-
-
-def _paths_in(name: str) -> list[str]:
-    folder = os.path.join(host.state_dir(), name)
-    return [os.path.join(folder, entry) for entry in os.listdir(folder)] if os.path.isdir(folder) else []
 
 
 def main(verb: str, args: dict[str, Any], state_home: str | None) -> None:

@@ -27,6 +27,7 @@ from gpucoord.node_programs.project.travel import place, results
 from gpucoord.node_programs.project.travel.place import Place
 from gpucoord.node_programs.user.staging import stage_sent
 
+NOT_ARRIVED = "its files did not arrive"
 MOST_REMARKS = 5
 FEW_FILES = 100  # a job's start has time to write this many, even on a slow NFS
 
@@ -37,7 +38,7 @@ def receive(token: str, node: str, job: SubmittedJob, from_a_node: bool) -> Stag
     offer: Offer = json.loads(_read_whole())
     offered = (*offer["code"].items(), *offer["data"].items(), *offer["submodules"].items())
     if odd := [path for path, digest in offered if "\0" in digest or not _is_in_project(path)]:
-        return {"problem": f"{odd[0]!r} is not a path in the project: rename it", "summary": "its files did not arrive"}
+        return {"problem": f"{odd[0]!r} is not a path in the project: rename it", "summary": NOT_ARRIVED}
     os.umask(job["umask"])
     root = place.root_for(offer["sent"]["root"], f"{job['account']} {job['env'].get('GPU_USER', '')}")
     kept, broken = Store.of(root), _drop_broken_links(offer, root)
@@ -47,7 +48,7 @@ def receive(token: str, node: str, job: SubmittedJob, from_a_node: bool) -> Stag
     except Changed as error:
         return {
             "problem": f"{error.args[0]} changed while it was sent: try again",
-            "summary": "its files did not arrive",
+            "summary": NOT_ARRIVED,
         }
     except OSError as error:
         problem = f"the project cannot be written to {root} ({error.strerror}): free some space there"

@@ -58,10 +58,10 @@ class Place:
             finally:  # What arrived before a link was cut is not sent again.
                 self.digests.save()
                 if self._has_news:
-                    files.write(os.path.join(self._own, "sent.json"), json.dumps(self._sent))
+                    files.write(os.path.join(self._own, listing.SENT_RECORD), json.dumps(self._sent))
 
     def read_record(self) -> bool:
-        record = files.read_json(os.path.join(self._own, "sent.json"))
+        record = files.read_json(os.path.join(self._own, listing.SENT_RECORD))
         self._sent, self._has_news = record or self._sent, False
         return bool(record)
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 
+from gpucoord.node_programs.common import files
 from gpucoord.node_programs.common.json_types import ResultFile, Results
 from gpucoord.node_programs.project import listing, writing
 from gpucoord.node_programs.project.digests import kind_of
@@ -23,8 +24,7 @@ def find(token: str, label: str, wanted: list[str], seconds: float | None) -> Re
 
     With `wanted` paths, return all files under those, whichever job made them. The search ends after `seconds`.
     """
-    for name in os.listdir(all_places()) if os.path.isdir(all_places()) else ():
-        root = os.path.join(all_places(), name)
+    for root in files.paths_in(all_places()):
         if spans := run_times.of(root, token):
             return _search(_Runs(root, token, spans), label, wanted, time.monotonic() + (seconds or float("inf")))
     return None
