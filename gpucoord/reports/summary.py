@@ -29,6 +29,7 @@ JOULES_IN_KWH = 3.6e6
 LEAST_EVIDENCE_S, HEADROOM, MOST_TIPS = 10 * MINUTE, 1.25, 5
 MANY_GPUS, MANY_PEOPLE, OFTEN_CONTENDED, TRESPASSES_A_WEEK = 16, 8, 0.25, 3
 WEEK_S = 7 * DAY
+NEARLY_ALL = 0.99  # A period with this part on record counts as fully recorded.
 
 
 def summarize(usage: PeriodUsage, by: str, settings: Settings, gpus: int) -> Summary:
@@ -160,7 +161,7 @@ def _outgrowing(usage: PeriodUsage, gpus: int, people: int) -> Outgrowing:
     size = f"{count(gpus, 'GPU')} and {count(people, 'user')}"
     rule = f"the usual rule of thumb for a scheduler, {MANY_GPUS} GPUs or {MANY_PEOPLE} users"
     is_large = gpus >= MANY_GPUS or people >= MANY_PEOPLE
-    if seconds < WEEK_S * 0.99:
+    if seconds < NEARLY_ALL * WEEK_S:
         verdict, text = "too_soon", "Less than a week is too little to tell whether you have outgrown gpucoord."
     elif trespasses >= TRESPASSES_A_WEEK:
         verdict = "scheduler"

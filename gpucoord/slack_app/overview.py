@@ -12,6 +12,7 @@ from gpucoord.model.lease import Lease, State
 from gpucoord.model.snapshot import Gpu, GpuState, Node, NodeState, Snapshot
 from gpucoord.slack_app import blocks
 from gpucoord.slack_app.blocks import Block
+from gpucoord.text.describe import without_brand
 from gpucoord.text.lists import first_few
 
 LONGEST = 9000  # of all the nodes' lines. Slack refuses a message whose blocks are too long together.
@@ -65,7 +66,7 @@ def _is_free(gpu: Gpu, holders: Holders) -> bool:
 def _node_lines(node: Node, holders: Holders, now: float) -> list[str]:
     free = sum(_is_free(gpu, holders) for gpu in node.whole_gpus)
     names = (gpu.reading.name for gpu in node.whole_gpus if gpu.reading.name)
-    models = commas(dict.fromkeys(name.removeprefix("NVIDIA ").removeprefix("GeForce ") for name in names))
+    models = commas(dict.fromkeys(map(without_brand, names)))
     title = node.name + (f" ({excerpt(models, LONGEST_NAME)})" if models else "")
     if node.state is NodeState.UP:
         head = f"{'🟢' if free else '🔴'} {title}: {free} of {len(node.whole_gpus)} free"

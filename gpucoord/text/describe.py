@@ -244,7 +244,11 @@ def hook_backlog(hook: HookView) -> list[str]:
 
 
 def model(gpu: GpuView) -> str:
-    return (gpu["name"] or "unknown model").removeprefix("NVIDIA ").removeprefix("GeForce ")
+    return without_brand(gpu["name"] or "unknown model")
+
+
+def without_brand(name: str) -> str:
+    return name.removeprefix("NVIDIA ").removeprefix("GeForce ")
 
 
 def models(node: NodeView) -> str:

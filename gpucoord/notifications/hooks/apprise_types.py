@@ -29,4 +29,4 @@ class Answer(TypedDict, total=False):
     refusal: Literal["url", "service", "option", "server"]
     http: HttpAnswer
     smtp_code: int
-    error: str  # why the server was not reached, in words that cannot contain the URL
+    error: str  # why the server was not reached, from `post.cause_of`

@@ -40,13 +40,13 @@ def post(url: str, headers: dict[str, str], body: str, reads_answer: bool) -> di
 
 
 def cause_of(error: object) -> str:
-    """Return the cause of the error, in words that cannot contain the URL."""
+    """Return a code of `responses.TLS_PROBLEMS`, or else the cause in words that cannot contain the URL."""
     if isinstance(error, urllib.error.URLError):
         return cause_of(error.reason)
     if isinstance(error, ssl.SSLCertVerificationError):
-        return "its certificate is not trusted"
+        return "untrusted_certificate"
     if isinstance(error, ssl.SSLError):
-        return "TLS failed"
+        return "tls_failed"
     if str(error).startswith("Tunnel connection failed"):
         return "the proxy refused"
     return getattr(error, "strerror", None) or type(error).__name__

@@ -29,9 +29,12 @@ class Result(NamedTuple):
 
 
 CHECK_NETWORK = "check that the coordinator's machine can reach it; a proxy goes in $https_proxy"
-TLS_FIXES = {
-    "TLS failed": "check the URL's port, and that the server uses TLS there",
-    "its certificate is not trusted": "check the server's certificate. A lab's own authority goes in $SSL_CERT_FILE",
+TLS_PROBLEMS = {  # the problem and its fix, by the code from `post.cause_of`
+    "tls_failed": ("TLS failed", "check the URL's port, and that the server uses TLS there"),
+    "untrusted_certificate": (
+        "its certificate is not trusted",
+        "check the server's certificate. A lab's own authority goes in $SSL_CERT_FILE",
+    ),
 }
 NO_FIX_NEEDED = "none, unless it lasts; it is retried by itself"
 NEW_URL = "make a new webhook, and give this hook its URL"
@@ -39,7 +42,7 @@ GONE = Result(Verdict.RETRY, "HTTP 404: Discord does not know this webhook, so i
 
 
 def without_response(cause: str) -> Result:
-    return Result(Verdict.RETRY, cause, TLS_FIXES.get(cause, CHECK_NETWORK))
+    return Result(Verdict.RETRY, *TLS_PROBLEMS.get(cause, (cause, CHECK_NETWORK)))
 
 
 def read_response(status: int, headers: Mapping[str, str], body: str, url: str, now: float) -> Result:

@@ -10,8 +10,8 @@ from typing import TypedDict
 from apprise import NotifyBase, NotifyFormat
 
 from gpucoord.notifications.hooks.apprise_types import Text
+from gpucoord.notifications.hooks.chat_text import GAP
 
-GAP = "\N{ZERO WIDTH SPACE}"
 LOOK_ALIKES = str.maketrans(
     {
         "<": "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}",

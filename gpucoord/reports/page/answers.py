@@ -9,7 +9,7 @@ from gpucoord.reports import figures
 from gpucoord.reports.figures import number, percent, used_h
 from gpucoord.reports.page.elements import Content, user_text
 from gpucoord.reports.page.words import duration, many
-from gpucoord.reports.summary import OFTEN_CONTENDED, WEEK_S
+from gpucoord.reports.summary import NEARLY_ALL, OFTEN_CONTENDED, WEEK_S
 
 HEAVY_USE, LIGHT_USE = 0.7, 0.3
 AT_ONCE_H, NO_WAIT_H, SHORT_WAIT_H = 5 / 3600, 1 / 60, 0.25
@@ -93,7 +93,7 @@ def without_a_start(report: Report) -> str:
 
 def _purchase(report: FullReport) -> tuple[str, list[Content]]:
     short, replay = report["outgrowing"]["contended"], report["one_more_node"]
-    if report["recorded_h"] < 0.99 * WEEK_S / HOUR:
+    if report["recorded_h"] < NEARLY_ALL * WEEK_S / HOUR:
         return "It is too soon to say.", ["That needs at least a week of records."]
     if not report["contended_h"]:
         return "No.", ["GPUs were never short."]

@@ -13,7 +13,7 @@ from gpucoord.reports.figures import number, percent, used_h
 from gpucoord.reports.page import answers, change, charts, tables, words
 from gpucoord.reports.page.elements import Content, element
 from gpucoord.reports.page.words import duration, many
-from gpucoord.reports.summary import OF_PEOPLE
+from gpucoord.reports.summary import NEARLY_ALL, OF_PEOPLE
 
 LOADS_NOTHING = "default-src 'none'; style-src 'unsafe-inline'"
 ROW_TITLES = {"user": "Person", "group": "Group", "project": "Project", "node": "Node", "model": "Model"}
@@ -49,7 +49,7 @@ def render(report: FullReport, earlier: Report | None, now: float) -> str:
 
 def _header(report: Report) -> Element:
     about = f"The cluster now has {many(gpus, 'GPU')}." if (gpus := report["outgrowing"]["gpus"]) else ""
-    if 0 < report["recorded_h"] < words.length_h(report) * 0.99:
+    if 0 < report["recorded_h"] < words.length_h(report) * NEARLY_ALL:
         about += f" Only {duration(report['recorded_h'])} of this period is on record, and the rest is unknown."
     return element("header", element("p.kind", "GPU report"), element("h1", words.period(report)), _note(about.strip()))
 
@@ -143,7 +143,7 @@ def _change(report: Report, earlier: Report | None) -> Element:
     if not earlier:
         return _section(CHANGE, element("p", "That period has too few records for a comparison."))
     text = f"That period is {words.period(earlier)}."
-    if earlier["recorded_h"] < 0.99 * words.length_h(earlier):
+    if earlier["recorded_h"] < NEARLY_ALL * words.length_h(earlier):
         text += f" Only {duration(earlier['recorded_h'])} of it is on record."
     return _section(CHANGE, element("p", text), change.comparison(report, earlier))
 
