@@ -10,7 +10,7 @@ from gpucoord.common.errors import BadRequest, GpuError
 from gpucoord.config.edit import without_ledger
 from gpucoord.config.live import LiveConfig
 from gpucoord.config.read import parse, read_text
-from gpucoord.model.custody import Belongings, Way
+from gpucoord.model.custody import Belongings, KnownLogin
 from gpucoord.model.settings import Settings
 from gpucoord.node_programs.common import files, host
 from gpucoord.ssh.coordinator_keys import own_key_path
@@ -20,10 +20,10 @@ def gate_key_path(ledger: Path) -> Path:
     return Path(f"{ledger}.key")
 
 
-def collect(config: LiveConfig, ledger: Path, owner: str, ways: Mapping[str, Way]) -> Belongings:
+def collect(config: LiveConfig, ledger: Path, owner: str, known_logins: Mapping[str, KnownLogin]) -> Belongings:
     secrets = {key: text for key, path in _secret_files(config.settings) if (text := _read(path))}
     keys = _read(gate_key_path(ledger)), _read(Path(own_key_path()))
-    return Belongings(config.text, owner, host.user_name(os.getuid()), *keys, secrets, dict(ways))
+    return Belongings(config.text, owner, host.user_name(os.getuid()), *keys, secrets, dict(known_logins))
 
 
 def usable_here(config: str, tell: Callable[[str], None]) -> str:

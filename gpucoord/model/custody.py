@@ -36,7 +36,7 @@ class Custody:
 
 
 @dataclass(frozen=True)
-class Way:
+class KnownLogin:
     """How the coordinator has reached a node, without the names in its own ssh config."""
 
     login: str
@@ -50,7 +50,7 @@ class CopyPlace:
     """Every node knows where the copies are, so that any node can take over."""
 
     spec: NodeSpec
-    way: Way | None
+    known_login: KnownLogin | None
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Belongings:
     gate_key: str | None = field(default=None, repr=False)
     own_key: str | None = field(default=None, repr=False)
     hook_secrets: dict[str, str] = field(default_factory=dict, repr=False)  # by the config key that names the file
-    ways: dict[str, Way] = field(default_factory=dict)  # by node
+    known_logins: dict[str, KnownLogin] = field(default_factory=dict)  # by node
 
 
 @dataclass(frozen=True)

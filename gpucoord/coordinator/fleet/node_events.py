@@ -20,7 +20,7 @@ from gpucoord.coordinator.fleet.team import Origin, Team
 from gpucoord.coordinator.fleet.teammate_gates import Gates
 from gpucoord.ledger.ledger import Ledger
 from gpucoord.lifecycle import restore, steps
-from gpucoord.model.custody import Belongings, CopyPlace, Way
+from gpucoord.model.custody import Belongings, CopyPlace, KnownLogin
 from gpucoord.model.gate_orders import Fault, FoundRun, Order, Report, WaitingJob
 from gpucoord.model.lease import Lease, Outcome, State
 from gpucoord.model.snapshot import Access
@@ -60,7 +60,7 @@ class NodeEvents:
         self.gates = Gates(ledger, self.fleet, self.team, belongings.gate_key_path(path), self)
         self.succession = Succession(ledger, self.fleet, greeting["address"])
         self.copies = Copies(ledger, config, self.fleet, self.belongings)
-        self._ways: dict[str, Way] = {}
+        self._known_logins: dict[str, KnownLogin] = {}
         self.term, self.learn_notes = self.succession.term, self.recovery.learn
         self._failing = FailingNodes()
         self.job_file_cleanup = JobFileCleanup(ledger, self.team, self.recovery, self.succession)
@@ -78,11 +78,13 @@ class NodeEvents:
         self.relayed.put_nowait((client, Origin(login, node)))
 
     def belongings(self) -> Belongings:
-        return belongings.collect(self._config, self._path, self.team.owner, self._ways)
+        return belongings.collect(self._config, self._path, self.team.owner, self._known_logins)
 
     async def use_link(self, node: str, link: Link) -> None:
         if link.address and (login := self.team.login(self.team.owner, node)):
-            self._ways[node] = Way(login.name, link.address["hostname"], link.address["port"], link.host_key)
+            self._known_logins[node] = KnownLogin(
+                login.name, link.address["hostname"], link.address["port"], link.host_key
+            )
         await self.copies.use_link(node, link)
 
     def notes_for(self, node: str) -> NodeNotes:
@@ -95,7 +97,9 @@ class NodeEvents:
             "logins": {account: login.name for account, login in logins.items() if not login.problem},
             "node": node,
             "coordinator": None if self.fleet.is_this_machine(node) else self.greeting["address"],
-            "copies": [to_builtins(CopyPlace(spec, self._ways.get(spec.name))) for spec in ledger.custody.copies_on],
+            "copies": [
+                to_builtins(CopyPlace(spec, self._known_logins.get(spec.name))) for spec in ledger.custody.copies_on
+            ],
         }
 
     def supersede(self, later: Term) -> None:

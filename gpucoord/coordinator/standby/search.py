@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO
 
 from gpucoord.common.errors import GpuError
-from gpucoord.model.custody import CopyLabel, Way
+from gpucoord.model.custody import CopyLabel, KnownLogin
 from gpucoord.model.settings import LOCAL, NodeSpec
 from gpucoord.node_programs.common import files, terms
 from gpucoord.node_programs.common.json_types import Term
@@ -29,9 +29,9 @@ class Found:
     problem: str | None = None
 
 
-def search(specs: Sequence[NodeSpec], ways: dict[str, Way]) -> list[Found]:
+def search(specs: Sequence[NodeSpec], known_logins: dict[str, KnownLogin]) -> list[Found]:
     async def ask_all() -> list[Found]:
-        return await asyncio.gather(*(_ask_any_way(spec, ways.get(spec.name)) for spec in specs))
+        return await asyncio.gather(*(_ask_node(spec, known_logins.get(spec.name)) for spec in specs))
 
     return asyncio.run(ask_all())
 
@@ -44,16 +44,16 @@ def fetch(spec: NodeSpec, label: CopyLabel, target: IO[bytes]) -> None:
     asyncio.run(read())
 
 
-async def _ask_any_way(spec: NodeSpec, way: Way | None) -> Found:
+async def _ask_node(spec: NodeSpec, earlier: KnownLogin | None) -> Found:
     """The config's `ssh` may depend on the ssh config and the known hosts of the machine that is gone."""
-    if way is None:
+    if earlier is None:
         return await _ask(spec)
     with contextlib.suppress(GpuError):
-        if SshTarget(spec.ssh).get("user") != way.login:  # Another login would not see the leases that run there.
-            spec = replace(spec, ssh=f"-l {shlex.quote(way.login)} {spec.ssh}")
+        if SshTarget(spec.ssh).get("user") != earlier.login:  # Another login would not see the leases that run there.
+            spec = replace(spec, ssh=f"-l {shlex.quote(earlier.login)} {spec.ssh}")
     found = await _ask(spec)
     with contextlib.suppress(OSError):
-        if found.problem and not (other := await _ask(replace(spec, ssh=_spelled_out(spec.name, way)))).problem:
+        if found.problem and not (other := await _ask(replace(spec, ssh=_spelled_out(spec.name, earlier)))).problem:
             return other
     return found
 
@@ -66,12 +66,12 @@ async def _ask(spec: NodeSpec) -> Found:
         return Found(spec, problem=str(error))
 
 
-def _spelled_out(node: str, way: Way) -> str:
+def _spelled_out(node: str, earlier: KnownLogin) -> str:
     """Return what follows `ssh` for a login that accepts only the host key which the earlier coordinator checked."""
-    address = ["-l", way.login, "-p", str(way.port), way.hostname]
-    if not way.host_key:
+    address = ["-l", earlier.login, "-p", str(earlier.port), earlier.hostname]
+    if not earlier.host_key:
         return shlex.join(address)
     files.make_private_dir(terms.folder())
-    files.write(known := os.path.join(terms.folder(), f"{node}.host-key"), f"{node} {way.host_key}\n")
+    files.write(known := os.path.join(terms.folder(), f"{node}.host-key"), f"{node} {earlier.host_key}\n")
     trust = ["-o", f"UserKnownHostsFile={quoted(known)}", "-o", f"HostKeyAlias={node}"]
     return shlex.join([*trust, *address])

@@ -41,7 +41,7 @@ def prepare(tell: Tell, team: str | None) -> bool:
     if brought:
         belongings.put_own_key(brought)
         settings = parse(brought.config)
-    nodes = search([spec for spec in settings.nodes if spec.ssh != LOCAL], brought.ways if brought else {})
+    nodes = search([spec for spec in settings.nodes if spec.ssh != LOCAL], brought.known_logins if brought else {})
     brought = _install_first(newer_copies(own, [*here, *nodes]), tell)
     settings = load(config_path())
     if not (ledger := custody.summarize(path := ledger_path(settings))) or team not in (None, ledger.id):
@@ -61,7 +61,9 @@ def _ask_holders() -> list[Found]:
     """On a node that has no copy, the coordinator's notes say which nodes have one."""
     for path, notes in terms.notes_of_other_machines().items():
         places = convert(notes["copies"], list[CopyPlace])
-        found = search([each.spec for each in places], {each.spec.name: each.way for each in places if each.way})
+        found = search(
+            [each.spec for each in places], {each.spec.name: each.known_login for each in places if each.known_login}
+        )
         if labels := [label for each in found for label in each.labels]:
             config = parse(max(labels, key=lambda label: (label.term, label.at)).belongings.config)
             if any(spec.name == notes["node"] for spec in config.nodes):
