@@ -121,6 +121,7 @@ def test_fetch_works_while_the_job_runs_and_keeps_both_of_a_file_that_i_changed(
     assert texts(laptop.project).items() >= {"loss": "1\n2\n", "table.csv": "mine", "table.gpu-1.csv": "job\n"}.items()
     assert "you have all its results" in laptop.gpu("fetch", lease).stderr
     assert "no job has made a file at nothing" in laptop.gpu("fetch", lease, "nothing", code=2).stderr
+    assert "For lease 77, run `gpu fetch 77`" in laptop.gpu("fetch", lease, "77", code=2).stderr
     assert "not in the job's project" in laptop.gpu("fetch", lease, "../x", code=2).stderr
     laptop.gpu("fetch", lease, "--to", str(laptop.root / "elsewhere"))
     assert texts(laptop.root / "elsewhere") == {"loss": "1\n2\n", "table.csv": "job\n"}

@@ -121,6 +121,9 @@ def _explain_where_results_are(backend: "Backend", tracker: Tracker, was_sent: b
 def _tell_of_the_rest(fetch: Fetch) -> None:
     fetched = fetch.fetched
     if missing := [path for path in fetch.wanted if not fetch.has_found(path)]:
+        if all(os.path.basename(path).isdecimal() for path in missing):
+            other = os.path.basename(missing[0])
+            raise BadRequest(f"no job has made a file at {commas(missing)}. For lease {other}, run `gpu fetch {other}`")
         raise BadRequest(f"no job has made a file at {commas(missing)}. `gpu fetch {fetch.label}` brings all results")
     if not (fetched.files or fetched.refused):
         say(
