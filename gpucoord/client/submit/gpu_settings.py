@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from gpucoord.common.records import record
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
-FIX = "remove that line, because the job gets the variable with its own GPUs"
+FIX = "remove that setting, because the job gets the variable with its own GPUs"
 IN_SHELL = rf"""(?m)^(?!\s*(?:echo|printf)\b)[^#\n]*?(?<![\w$]){VARIABLE}=["']?([\d$\{{][^\s;]*)"""
 IN_PYTHON = (
     rf"""(?m)^[^#\n]*?(?:\[["']{VARIABLE}["']\] *=(?!=)|putenv\(["']{VARIABLE}["'],"""
@@ -26,6 +26,13 @@ PYTHON_READS = (
 )
 FROM_THE_JOB = f"{VARIABLE}|SLURM_(JOB|STEP)_GPUS"  # A value that is made from these has the real numbers.
 IMPORT = r"""(?m)^[ \t]*(?:from +([\w.]+) +)?import +(\([^)]*|[\w., *]+)"""
+# These have words that look like code, and run none of them. Text that goes into a pipe or a file may be run later.
+USAGE_TEXT = r"""(?ms)^[ \t]*cat +(?:>&2 +)?<<-? *["']?(\w+)["']?(?: +>&2)?\s*?\n.*?^\t*\1\r?$"""
+ONLY_NAMES_FILES = (
+    r"(?m)(?:^|(?<=[;&])|(?<=sh -c ))[ \t]*(?:echo|printf|cat|cp|mv|rsync|tar|git|wc|ls|chmod|ruff|black|mypy) "
+    r"[^\n;&|>`(]*(?=$|[;&]|>&2)"
+)
+LONG_STRING = r"""(?s)#[^\n]*|(\"{3}|'{3}).*?\1|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
 SCRIPTS = (".sh", ".bash", ".env")
 MOST_FILES, LARGEST_FILE = 1000, 4 * 2**20
 
@@ -34,7 +41,7 @@ MOST_FILES, LARGEST_FILE = 1000, 4 * 2**20
 class GpuSetting:
     place: str  # in words
     numbers: tuple[int, ...]  # empty if the value is computed
-    is_certain: bool  # False if the line may never run: under Python's `if`, or in a function of an imported module
+    is_certain: bool  # False if the line may never run: under Python's `if`, or in a function that may not be called
 
     @property
     def warning(self) -> str:
@@ -43,16 +50,43 @@ class GpuSetting:
 
 def settings_in(script: str, directory: str | None, env: Mapping[str, str], name: str = "") -> list[GpuSetting]:
     """`script` is shell text. Without a `directory` on this machine, only that text is read."""
-    found = list(_in_shell(script, name))
+    found, commands = list(_in_shell(script, name)), _what_runs(script)
     for path, text, is_imported in _Programs(directory, env).reached_from(script) if directory else ():
-        if VARIABLE in text:
-            name = os.path.relpath(path, directory)
-            found += _in_python(text, name, is_imported) if _is_python(path, text) else _in_shell(text, name)
+        if not _is_python(path, text):
+            commands += "\n" + _what_runs(text)
+            found += _in_shell(text, os.path.relpath(path, directory))
+        elif VARIABLE in text:
+            found += _in_python(_without_docstrings(text), os.path.relpath(path, directory), is_imported, commands)
     is_passed_on = VARIABLE in script and re.search(SHELL_READS, script)  # as in `--gpu $CUDA_VISIBLE_DEVICES`
     return [setting for setting in found if setting.numbers or not is_passed_on]
 
 
+def _what_runs(script: str) -> str:
+    script = _without_usage_text(script)
+    script = re.sub(r"(?m)(^|\s)#.*", r"\1", script) if "#" in script else script
+    return re.sub(ONLY_NAMES_FILES, "", script)
+
+
+def _without_usage_text(script: str) -> str:
+    return re.sub(USAGE_TEXT, _only_line_ends, script) if "<<" in script else script
+
+
+def _without_docstrings(python: str) -> str:
+    """A long string that starts its line is a docstring, or code that is switched off."""
+
+    def blank(match: re.Match[str]) -> str:
+        before = python[python.rfind("\n", 0, match.start()) + 1 : match.start()]
+        return _only_line_ends(match) if match[1] and before.strip() in ("", "r") else match[0]
+
+    return re.sub(LONG_STRING, blank, python)
+
+
+def _only_line_ends(match: re.Match[str]) -> str:
+    return "\n" * match[0].count("\n")
+
+
 def _in_shell(text: str, name: str) -> Iterator[GpuSetting]:
+    text = _without_usage_text(text)
     for match in re.finditer(IN_SHELL, text) if VARIABLE in text else ():
         is_computed = re.search("[${]", match[1])
         may_be_own = is_computed or re.search(IN_A_BRANCH, match[0])  # a part of what it was given, or a default
@@ -62,7 +96,7 @@ def _in_shell(text: str, name: str) -> Iterator[GpuSetting]:
         yield from _in_python(text, name, is_imported=False)
 
 
-def _in_python(text: str, name: str, is_imported: bool) -> Iterator[GpuSetting]:
+def _in_python(text: str, name: str, is_imported: bool, commands: str = "") -> Iterator[GpuSetting]:
     if is_imported:
         text = re.split(r"(?m)^if __name__ *==", text)[0]
     for match in re.finditer(IN_PYTHON, text):
@@ -72,13 +106,37 @@ def _in_python(text: str, name: str, is_imported: bool) -> Iterator[GpuSetting]:
             continue
         if not (literal and not is_indented) and re.search(PYTHON_READS, text):
             continue  # This code chooses among the GPUs that it was given, or only gives a default.
-        numbers = _numbers(literal[1]) if literal else ()
-        may_not_run = (is_imported and is_indented) or _is_under_an_if(text[: match.end()])
+        numbers = _numbers(literal[1]) if literal else _traced(value, text, commands)
+        may_not_run = (is_imported and is_indented) or _may_be_skipped(text[: match.end()], text)
         yield GpuSetting(_place(text, match, name), numbers, not may_not_run)
 
 
-def _is_under_an_if(python: str) -> bool:
-    """Return whether the last line of this code is in a branch. A program's `if __name__` is always taken."""
+def _traced(value: str, python: str, commands: str) -> tuple[int, ...]:
+    """Return the numbers in a constant such as `GPU`, or in a flag such as `args.gpu`, if they are plain to see."""
+    if not (match := re.fullmatch(r"(?:str\()?((?:args|opts?|FLAGS)\.)?(\w+)\)?\s*(?:#.*)?", value)):
+        return ()
+    name = match[2]
+    if not match[1]:
+        values = re.findall(rf"(?m)^{name} *= *([^#\n]*)", python)
+        if len(re.findall(rf"\b{name} *=(?!=)|(?:def|for) .*\b{name}\b", python)) > 1:
+            return ()
+    elif re.search(rf"\.{name} *=(?!=)", python):
+        return ()
+    else:
+        flag = "--" + name.replace("_", "[-_]")
+        values = re.findall(rf"{flag}[ =]+([^\s;&]+)", commands)
+        if f"--{name[0]}" not in commands:  # The flag is not given, not even in short.
+            default = rf"""add_argument\(\s*["']{flag}["'],(?!\s*["'])[^()]*?default *= *("[^"]*"|'[^']*'|[^,)]*)"""
+            values = re.findall(default, python)
+    is_plain = all(re.fullmatch(r"""["']?\d[\d, ]*["']?\s*""", each) for each in values)
+    return tuple(dict.fromkeys(_numbers(" ".join(values)))) if is_plain else ()
+
+
+def _may_be_skipped(python: str, whole_file: str) -> bool:
+    """Return whether the last line of this code is in a branch, or in a function that nothing uses.
+
+    A program's `if __name__` is always taken.
+    """
     outer = len(python)
     for line in reversed(python.splitlines()):
         code = line.lstrip()
@@ -86,6 +144,9 @@ def _is_under_an_if(python: str) -> bool:
             outer = len(line) - len(code)
             if re.match(r"(if|elif|else|except|case)\b(?! __name__)", code):
                 return True
+            if function := re.match(r"def (\w+)", line):
+                is_decorated = re.search(rf"(?m)^[@)].*\n{function[0]}\b", whole_file)
+                return not is_decorated and len(re.findall(rf"\b{function[1]}\b", whole_file)) == 1
     return False
 
 
@@ -128,7 +189,7 @@ class _Programs:
                 imported += self._imported_by(path, text)
 
     def _named_in(self, script: str) -> list[str]:
-        script = re.sub(r"(?m)(^|\s)#.*", "", script) if "#" in script else script
+        script = _what_runs(script)
         words, paths = script.translate(dict.fromkeys(b"=;&|()<>'\"`\0", " ")).split(), list[str]()
         for before, word in zip(["", *words], words, strict=False):
             if before == "cd":
