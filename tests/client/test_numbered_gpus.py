@@ -69,7 +69,9 @@ def test_what_counts_as_a_setting_in_an_imported_module(tmp_path, code, expected
 @pytest.mark.parametrize(
     ("code", "is_certain"),
     [
-        ("def main():\n    if x:\n        pass\n\n    os.environ['V'] = args.gpu", True),
+        ("def main():\n    if x:\n        pass\n\n    os.environ['V'] = args.gpu\nmain()", True),
+        ("@hydra.main()\ndef go():\n    os.environ['V'] = '2'", True),
+        ("def unused():\n    os.environ['V'] = '2'", False),
         ("if x:\n    pass\nif __name__ == '__main__':\n    os.environ['V'] = '2'", True),
         ("def main():\n    if args.gpu:\n# why\n        x = 1\n        os.environ['V'] = args.gpu", False),
         ("if (\n    x\n):\n    with y:\n        os.environ['V'] = '2'", False),
@@ -92,6 +94,43 @@ def test_a_line_of_the_program_itself_is_certain_unless_it_is_in_a_branch(tmp_pa
 def test_passing_the_variable_on_or_giving_it_a_default_is_no_setting(tmp_path, script):
     files = {"a.py": "os.environ['CUDA_VISIBLE_DEVICES'] = args.gpu"}
     assert found(tmp_path, script.replace("V", "CUDA_VISIBLE_DEVICES"), files) == []
+
+
+@pytest.mark.parametrize(
+    ("script", "numbers"),
+    [
+        ("python doc.py", []),
+        ("cat <<EOF\nV=2,3 python a.py\nEOF\nV=0 work", [(0,)]),
+        ("cat <<EOF | sh\nV=2 work\nEOF", [(2,)]),
+        ('echo "next: python a.py" >&2\ncp a.py runs/ && work', []),
+        ("sh -c ruff check a.py", []),
+        ("cp a.py runs/ && python a.py", [(1,)]),
+        ("echo python a.py | parallel", [(1,)]),
+        ("echo $(python a.py)", [(1,)]),
+        ("python after_doc.py", [(1,)]),
+    ],
+)
+def test_text_that_does_not_run_is_no_setting(tmp_path, script, numbers):
+    files = {"a.py": SETS, "doc.py": f'"""Usage:\n{SETS}"""', "after_doc.py": f'x = """\n"""\n{SETS}"""End."""'}
+    assert [each.numbers for each in found(tmp_path, script.replace("V", "CUDA_VISIBLE_DEVICES"), files)] == numbers
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "numbers"),
+    [
+        ("", "GPU = '3'  # mine\nSET GPU", (3,)),
+        ("", "GPU = '3'\nif x: GPU = y\nSET GPU", ()),
+        ("--gpu-id=2,3", "SET args.gpu_id", (2, 3)),
+        ("--gpu 3", "p.add_argument('--gpu', default=1)\nSET str(args.gpu)", (3,)),
+        ("--seed 3", "p.add_argument('--gpu', type=str, default='1,2')\nSET args.gpu", (1, 2)),
+        ("--gpu {g}", "p.add_argument('--gpu', default='1')\nSET args.gpu", ()),
+        ("-g 0", "p.add_argument('--gpu', '-g', default='1')\nSET args.gpu", ()),
+        ("--gpu 3", "args.gpu = pick()\nSET args.gpu", ()),
+    ],
+)
+def test_a_constant_or_a_flag_gives_its_numbers(tmp_path, flags, code, numbers):
+    files = {"a.py": code.replace("SET", "os.environ['CUDA_VISIBLE_DEVICES'] =")}
+    assert [each.numbers for each in found(tmp_path, f"python a.py {flags}", files)] == [numbers]
 
 
 def test_python_in_the_command_counts_too():
@@ -132,3 +171,15 @@ def test_a_job_gets_the_gpu_that_its_module_names_on_whichever_node_has_that_fre
     lease = lab.reaches(lab.detach("run", "python", "a.py"), "completed")
     assert [(gpu["node"], gpu["index"]) for gpu in lease["gpus"]] == [("n2", 1)]
     assert "whole nodes" in lab.gpu("run", "--nodes", "2", "python", "a.py", code=2).stderr
+    assert "use --gpu-ids" in lab.gpu("run", "CUDA_VISIBLE_DEVICES=1", "true", code=2).stderr
+
+    write(lab.project, {"setup_gpu.py": SETS.replace("1", "0")})
+    assert "Ask for --gpu-ids 0" in lab.gpu("retry", lease["id"], code=2).stderr
+    write(lab.project, {"setup_gpu.py": SETS})
+    assert "n2:1" in lab.gpu("retry", lease["id"], "--without", "gpu-ids", "--dry-run").stdout
+    write(lab.project, {"setup_gpu.py": ""})
+    assert "add --without gpu-ids" in lab.gpu("retry", lease["id"], "--dry-run").stderr
+
+    write(lab.project, {"setup_gpu.py": SETS})
+    booking = lab.gpu("reserve", "--at", "+2h", "-t", "1h").stdout.strip()
+    assert "booking with --gpu-ids 1" in lab.gpu("run", "-d", "--in", booking, "python", "a.py", code=2).stderr

@@ -22,6 +22,7 @@ Examples:
 """
 
 import argparse
+import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -32,9 +33,12 @@ from gpucoord.cli.notices import connect_and_tell
 from gpucoord.cli.output.terminal import say
 from gpucoord.cli.output.transfer_progress import TransferProgress
 from gpucoord.cli.submit import flags, image_flags, requesting, retry_flags
+from gpucoord.client.follow import provenance
 from gpucoord.client.follow.tracker import Tracker
 from gpucoord.client.submit import earlier_job
+from gpucoord.client.submit.gpu_settings import settings_in
 from gpucoord.client.submit.job import Job
+from gpucoord.client.submit.numbered_gpus import with_gpus_as_numbered
 from gpucoord.client.submit.submission import Submission
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import commas
@@ -79,17 +83,37 @@ def _prepare(backend: "Backend", retry: "Retry", env: dict[str, str], args: argp
     request = retry_flags.changed(old, args)
     if old.is_batch:
         _check_fits_its_script(old, request, args)
+    has_named_nodes = bool(request.on or request.needs.gpu_ids)
+    if not (old.is_batch or backend.hides_other_gpus):
+        request = _with_gpus_of_its_code(backend, request, env, args)
     if (share := request.needs.share_mib) and args.min_mem is not None and args.share is None:
         say(f"it keeps its --share {format_size(share)}. For more memory, give a larger --share, or add -g 1")
     staging = earlier_job.nodes_to_try(retry, staging, old.needs, request.needs, "on" in args.without)
     if request.needs != old.needs and staging.nodes:
         _check_fits_its_nodes(backend, retry, request, staging)
     again = earlier_job.describe(backend, retry, request, staging)
-    job = Job(env=env, again=again, container=image_flags.read_container(args))
+    job = Job(env=env, again=again, container=image_flags.read_container(args), has_named_nodes=has_named_nodes)
     if args.snapshot:
         job = replace(job, code_mode="snapshot")
         request = replace(request, snapshot=request.snapshot or job.snapshot)
     return Submission(backend, request, job, args.dry_run, staging, TransferProgress())
+
+
+def _with_gpus_of_its_code(
+    backend: "Backend", request: Request, env: dict[str, str], args: argparse.Namespace
+) -> Request:
+    """The retry runs the code as it is now, which may set CUDA_VISIBLE_DEVICES to other numbers than before."""
+    if args.snapshot or request.snapshot:
+        return request
+    tracker = Tracker.find(backend, args.id, lambda _: None)
+    facts = provenance.of_leases(backend, [tracker]).get(tracker.id)
+    if not (facts and facts["command"]):
+        return request
+    if found := settings_in(" ".join(facts["command"]), facts["directory"], os.environ | env, "the command"):
+        return with_gpus_as_numbered(request, found, backend, say)
+    if request.needs.gpu_ids and not args.gpu_ids:
+        say(f"it keeps its --gpu-ids {','.join(map(str, request.needs.gpu_ids))}. For any GPU, add --without gpu-ids")
+    return request
 
 
 def _check_fits_its_script(old: Request, new: Request, args: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from gpucoord.client.submit.gpu_settings import FIX, GpuSetting
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.records import replace
 from gpucoord.common.strings import commas
-from gpucoord.model.request import Request
+from gpucoord.model.request import Request, Staging
 
 
 def with_gpus_as_numbered(
@@ -36,5 +36,22 @@ def with_gpus_as_numbered(
         return request
     others = [index for index in range(needs.gpus) if index not in taken]
     gpu_ids = tuple(sorted([*taken, *others][: needs.gpus]))
-    tell(f"the job sets {certain[0].place}, so it takes only GPU {commas(gpu_ids)} of a node. To start sooner, {FIX}")
-    return replace(request, needs=replace(needs, gpu_ids=gpu_ids))
+    tied = replace(request, needs=replace(needs, gpu_ids=gpu_ids))
+    those = f"GPU{'s' * (len(gpu_ids) > 1)} {commas(gpu_ids)}"
+    if request.booking and _is_refused(tied, backend) and not _is_refused(request, backend):
+        raise BadRequest(
+            f"the job sets {certain[0].place}, so it needs {those}, which its booking is not sure to have. "
+            f"Make a booking with --gpu-ids {','.join(map(str, gpu_ids))}, or {FIX}"
+        )
+    is_computed = any(not setting.numbers for setting in certain)
+    check = " If it uses other numbers, ask for those with --gpu-ids." if is_computed else ""
+    tell(f"the job sets {certain[0].place}, so it takes only {those} of a node.{check} To use any GPU, {FIX}")
+    return tied
+
+
+def _is_refused(request: Request, backend: Backend) -> bool:
+    try:
+        backend.call(ops.PreviewRequest(request=replace(request, members=None, at_once=None), staging=Staging()))
+    except BadRequest:
+        return True
+    return False

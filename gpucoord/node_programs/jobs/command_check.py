@@ -42,6 +42,8 @@ def _why_not_found(program: str, beside: str) -> str:
         if os.access(beside, os.X_OK):
             return f"{program} is not on the PATH: write ./{program}"
         return f"{program} is not executable: put its interpreter before it, or `chmod +x` it"
+    if program.startswith("CUDA_VISIBLE_DEVICES="):
+        return "the lease sets CUDA_VISIBLE_DEVICES: leave that out of the command. To choose GPUs, use --gpu-ids"
     if "=" in program.partition(" ")[0]:
         return "the command starts with a variable: set that with --env NAME=VALUE"
     if " " in program:
