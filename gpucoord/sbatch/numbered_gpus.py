@@ -7,7 +7,8 @@ such a job must get the node's first GPUs, or it would run on somebody else's.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpucoord.client.submit.gpu_settings import FIX, settings_in
+from gpucoord.client.named_gpus.search import settings_in
+from gpucoord.client.named_gpus.setting import FIX
 from gpucoord.common.strings import commas, count
 from gpucoord.sbatch.layout import Layout, NodeSize
 from gpucoord.sbatch.options import refusal

@@ -35,10 +35,10 @@ from gpucoord.cli.output.transfer_progress import TransferProgress
 from gpucoord.cli.submit import flags, image_flags, requesting, retry_flags
 from gpucoord.client.follow import provenance
 from gpucoord.client.follow.tracker import Tracker
+from gpucoord.client.named_gpus.requesting import with_gpus_as_numbered
+from gpucoord.client.named_gpus.search import settings_in
 from gpucoord.client.submit import earlier_job
-from gpucoord.client.submit.gpu_settings import settings_in
 from gpucoord.client.submit.job import Job
-from gpucoord.client.submit.numbered_gpus import with_gpus_as_numbered
 from gpucoord.client.submit.submission import Submission
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.strings import commas

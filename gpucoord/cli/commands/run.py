@@ -98,11 +98,11 @@ def _with_gpus_as_numbered(request: Request, job: Job, backend: Backend) -> tupl
     script = " ".join(job.command or ())
     if not any(sign in script for sign in (".py", ".sh", ".bash", ".env", "./", "-m ", "CUDA_")):
         return request, job
-    from gpucoord.client.submit.gpu_settings import settings_in  # Only a command that names code needs these.
+    from gpucoord.client.named_gpus.search import settings_in  # Only a command that names code needs these.
 
     if not (found := settings_in(script, job.directory, os.environ | job.env, "the command")):
         return request, job
-    from gpucoord.client.submit.numbered_gpus import with_gpus_as_numbered
+    from gpucoord.client.named_gpus.requesting import with_gpus_as_numbered
 
     job = replace(job, has_named_nodes=bool(request.on or request.needs.gpu_ids))
     return with_gpus_as_numbered(request, found, backend, say), job

@@ -18,7 +18,7 @@ from gpucoord.model import request_json
 from gpucoord.model.gate_orders import Change
 from gpucoord.model.lease import TOKEN, Lease
 from gpucoord.model.request import Kind, Request, Staging
-from gpucoord.model.snapshot import NodeState, Snapshot
+from gpucoord.model.snapshot import Node, NodeState, Snapshot
 from gpucoord.node_programs.jobs.recipes import KEPT_S
 from gpucoord.resources.feasibility import allowed, candidates, closed_because, is_adoptable
 from gpucoord.scheduler import missed_nodes
@@ -49,7 +49,7 @@ async def preview(session: Session, op: ops.PreviewRequest) -> Preview:
         "spots": [[slot for spot in spots for slot in spot]] if spots and asked.needs.node_count > 1 else spots,
         "nodes_with_room": [spot.node.name for spot in ready.allocations] if ready else [],
         "reason": None if ready else outlook.reason(trial.id),
-        "candidates": {node.name: None if node.is_read else f"{node.state}: {node.detail}" for node in nodes},
+        "candidates": {node.name: None if node.is_read else _trouble(node) for node in nodes},
         "unread": [node.name for node in allowed(asked, snapshot.nodes) if not (node.gpus or node.is_read)],
         "closed": {name: why for name, why in closed.items() if why},
         "other_nodes": _other_nodes(asked, snapshot),
@@ -252,6 +252,11 @@ def _how_to_go_on(session: Session, hopeless: Lease) -> str:
         if dependencies.why_hopeless(earlier, session.ledger.tallies):
             return f"It was to run after lease {earlier.label}, so that must be run again first"
     return f"Give --after the id that `gpu retry {hopeless.label}` prints"
+
+
+def _trouble(node: Node) -> str:
+    """Return the words that follow "the node is"."""
+    return f"{'not usable' if node.state is NodeState.ERROR else node.state}: {node.detail}"
 
 
 def _advice(lease: Lease, outlook: Outlook, next_id: int) -> Advice:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from gpucoord.api import operations as ops
 from gpucoord.api.backend import Backend
-from gpucoord.client.submit.gpu_settings import FIX, GpuSetting
+from gpucoord.client.named_gpus.setting import FIX, GpuSetting
 from gpucoord.common.errors import BadRequest
 from gpucoord.common.records import replace
 from gpucoord.common.strings import commas

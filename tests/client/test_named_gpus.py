@@ -2,8 +2,9 @@
 
 import pytest
 
-from gpucoord.client.submit.gpu_settings import GpuSetting, settings_in
-from gpucoord.client.submit.numbered_gpus import with_gpus_as_numbered
+from gpucoord.client.named_gpus.requesting import with_gpus_as_numbered
+from gpucoord.client.named_gpus.search import settings_in
+from gpucoord.client.named_gpus.setting import GpuSetting
 from gpucoord.common.errors import BadRequest
 from gpucoord.model.needs import Needs
 from gpucoord.model.request import Kind, Request
@@ -131,6 +132,21 @@ def test_text_that_does_not_run_is_no_setting(tmp_path, script, numbers):
 def test_a_constant_or_a_flag_gives_its_numbers(tmp_path, flags, code, numbers):
     files = {"a.py": code.replace("SET", "os.environ['CUDA_VISIBLE_DEVICES'] =")}
     assert [each.numbers for each in found(tmp_path, f"python a.py {flags}", files)] == [numbers]
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("\ufeff" + SETS.replace("\n", "\r\n"), ((1,), True)),
+        (SETS.replace('"1"', "(\n    '1'\n)") + "pattern = '\\d'", ((1,), True)),
+        (SETS + "print 'from another Python'", ((), False)),
+        (SETS + "x = " + "(" * 10_000, ((), False)),
+    ],
+    ids=["from Windows", "on many lines", "another Python", "too deep"],
+)
+def test_a_file_is_read_as_python_reads_it(tmp_path, recwarn, code, expected):
+    assert [(each.numbers, each.is_certain) for each in found(tmp_path, "python a.py", {"a.py": code})] == [expected]
+    assert not recwarn
 
 
 def test_python_in_the_command_counts_too():
