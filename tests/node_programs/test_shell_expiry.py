@@ -20,6 +20,13 @@ EXPORTS = {
 BURN = "python train.py 0"
 
 
+@pytest.fixture
+def cluster(cluster):
+    """Without this folder, an interactive fish spends seconds reading all manual pages."""
+    (cluster.nodes["n1"].home / ".local/share/fish/generated_completions").mkdir(parents=True, exist_ok=True)
+    return cluster
+
+
 def has_gpu_2_until_the_lease_ends(cluster, terminal):
     cluster.reaches("1", "running")
     terminal.type(BURN)
