@@ -97,7 +97,6 @@ def test_retry_runs_only_the_failed_members_as_they_were_with_secrets_from_now(c
     assert cluster.gpu("retry", "1.3").stdout.strip() == again
 
 
-@pytest.mark.shared
 def test_after_waits_for_success_and_holds_nothing_meanwhile(cluster):
     first = cluster.hold("--array", "0-1")
     second = cluster.detach("run", "--after", first, "--", "./made-by-the-first")

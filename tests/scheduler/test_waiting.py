@@ -7,7 +7,6 @@ import pytest
 from tests.support.waiting import eventually
 
 
-@pytest.mark.shared
 def test_requests_wait_in_order_and_start_by_themselves(cluster):
     first = cluster.hold("--on", "n1", "-g", "3")
     large = cluster.detach("run", "--on", "n1", "-g", "4", "--", "sh", "-c", "echo large >> order")
