@@ -182,7 +182,7 @@ def test_a_cut_link_loses_nothing_in_either_direction(laptop):
     result = eventually(lambda: (done := shell(laptop, makes, code=None)).returncode == 0 and done)
     assert result.stdout == f"{300 * 2**20}\nsmall"
     partials = laptop.project / ".gpu/fetching"
-    process = cut_when(["fetch"], lambda: any(path.stat().st_size > 2**20 for path in partials.glob("*")))
+    process = cut_when(["fetch"], lambda: any(path.stat().st_size > 2**20 for path in partials.glob("[!.]*")))
     process.kill()
     process.wait()
     (partial,) = partials.glob("[!.]*")

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import select
 import signal
 import sys
 import threading
@@ -24,21 +25,31 @@ def command(python, flags, server, *arguments):
     return [python, *flags, "-c", f"{start}; main(*{arguments!r})", " " * ROOM]
 
 
-def serve(requests):
-    """Fork for each request, which is a socket's descriptor and a function that returns the child's exit code.
+def serve(sources, read_request):
+    """Call `read_request` with the sources that are readable, until it returns None, and fork for each request.
 
-    The child's wait status is written to that socket.
+    A request is a socket's descriptor, a function that returns the child's exit code, and the descriptors that only
+    the child needs. The child's wait status is written to that socket.
     """
     gc.freeze()  # a collection in a child would copy every page that it shares with the server
     gc.enable()
-    lines = {}
-    signal.signal(signal.SIGCHLD, lambda *_: _report_exits(lines))
-    for line, work in requests:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    # A handler alone would not run for a signal that comes just before `select` begins to wait.
+    lines, (signals, wakeup) = {}, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while ready := select.select([signals, *sources], [], [])[0]:
+        if signals in ready:
+            os.read(signals, 4096)
+            _report_exits(lines)
+            continue
+        if not (request := read_request(ready)):
+            return
+        line, work, passed_on = request
         if not (pid := os.fork()):
             _be_child(work)
         lines[pid] = line
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        for descriptor in passed_on:
+            os.close(descriptor)
 
 
 def _report_exits(lines):
@@ -52,7 +63,7 @@ def _be_child(work):
     code = 1
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        signal.set_wakeup_fd(-1)
         os.setsid()
         code = work() or 0
     except SystemExit as end:

@@ -24,15 +24,15 @@ def main():
             importlib.import_module(module.name)
     for program in bundle.PROGRAMS:
         bundle.sources_of(program)
-    forking.serve(_requests(socket.socket(fileno=os.dup(0))))
+    forking.serve([socket.socket(fileno=os.dup(0))], _read_request)
 
 
-def _requests(tests):
-    while (received := socket.recv_fds(tests, 8 * forking.ROOM, 3))[0]:
-        line, *outputs = received[1]
-        yield line, partial(_run, line, outputs, **json.loads(received[0]))
-        for output in outputs:
-            os.close(output)
+def _read_request(ready):
+    message, descriptors, *_ = socket.recv_fds(ready[0], 8 * forking.ROOM, 3)
+    if not message:
+        return None
+    line, *outputs = descriptors
+    return line, partial(_run, line, outputs, **json.loads(message)), outputs
 
 
 def _run(line, outputs, words, env, cwd, namespaces, account):

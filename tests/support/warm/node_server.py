@@ -9,7 +9,6 @@ import array
 import fcntl
 import importlib
 import os
-import select
 import signal
 import socket
 import struct
@@ -36,13 +35,14 @@ def main(address, pynvml):
         listener.bind(address)
         os.chmod(address, 0o777)
         listener.listen()
-        forking.serve(_requests(listener))
+        forking.serve([sys.stdin, listener], _read_request)
 
 
-def _requests(listener):
-    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:  # the tests close it at their end
-        line = listener.accept()[0].detach()
-        yield line, partial(_run, line)
+def _read_request(ready):
+    if sys.stdin in ready:  # the tests close it at their end
+        return None
+    line = ready[0].accept()[0].detach()
+    return line, partial(_run, line), ()
 
 
 def _run(descriptor):
