@@ -59,7 +59,6 @@ _cluster = cache(Cluster)  # All of a process's back ends share one, and so shar
 
 class SlurmBackend(Backend):
     hides_other_gpus = True
-
     history_page = sys.maxsize  # Slurm's accounts come whole in any case.
 
     def __init__(self, settings: SlurmSettings, may_prompt: bool) -> None:
